@@ -1,0 +1,3 @@
+kind: eagle1
+fc_norm: false
+norm_output: false

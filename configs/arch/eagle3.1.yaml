@@ -1,0 +1,3 @@
+kind: eagle3
+fc_norm: true
+norm_output: true

@@ -1,0 +1,3 @@
+kind: eagle3
+fc_norm: false
+norm_output: false

@@ -1,0 +1,11 @@
+# EAGLE-1 as published, for arch=eagle1: regression on the next feature, with a little cross-entropy.
+defaults:
+  - official
+  - _self_
+
+lr: 3.0e-5
+clip_by_value: true
+unroll: 1
+token_weight: 0.1
+feature_weight: 1.0
+feature_noise: 0.1

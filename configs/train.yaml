@@ -1,0 +1,28 @@
+# Fits a head to a target's features, and writes it to out/head. Run again, it resumes.
+#
+#   eagle train features=runs/features out=runs/mine
+#   accelerate launch train features=... out=...     (the same, on several processes)
+#   eagle train target=... data=... out=...          (features computed live; the options of capture apply)
+#
+defaults:
+  - capture
+  - arch: eagle3  # eagle3, eagle3.1 or eagle1.
+  - recipe: default  # default, official or official_eagle1. Change one value as in recipe.lr=1e-3.
+  - _self_
+
+features: null  # A store, from eagle capture.
+out: ???  # The folder for the run.
+epochs: 6  # Passes over the rows, unless max_steps is given.
+max_steps: null  # Train for this many steps.
+max_minutes: null  # End after this long at the latest. The learning rate follows the clock.
+warm_start: null  # A head to start from. Its architecture and draft vocabulary are kept.
+batch_tokens: null  # In one step, over all processes. Default: grows with the data, from 1,024 to 65,536.
+micro_tokens: 4096  # In one pass of one process. Lower it to save memory.
+mixed_precision: auto  # bf16, no, or auto for bf16 where the hardware has it.
+checkpointing: false  # Recompute the layer in the backward pass, to save memory.
+save_every: 100  # Steps between checkpoints.
+keep_checkpoints: 2  # The older ones are deleted.
+validate_every: 200  # Steps between validations. The best head is the one kept.
+wandb: null  # A Weights & Biases project to log to.
+push: null  # A Hub repository, user/name, for the finished head.
+private: false  # Create that repository as private.

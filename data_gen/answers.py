@@ -1,0 +1,200 @@
+"""Conversations to rows: who writes the answers, and how their features are had."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+import psutil
+import torch
+from torch import Tensor
+
+from data_gen.generation import Request, generate
+from data_gen.server import Server
+from eagle.conversations import masking
+from eagle.conversations.masking import Text
+from eagle.conversations.reading import Tally
+from eagle.conversations.shapes import BadRow, Conversation
+from eagle.decode import noise
+from eagle.features.shard import Row
+from eagle.features.store import held_out
+from eagle.settings import CaptureSettings
+from eagle.target.forward import Target
+from eagle.target.template import Message, Template, TemplateError
+
+
+@dataclass
+class Job:
+    """One conversation on its way to rows."""
+
+    conversation: Conversation
+    prompt_tokens: int
+    answer_tokens: int  # exact for given answers; otherwise the most that there can be
+    number: int = 0
+    texts: list[Text] = field(default_factory=list)
+    features: list[Tensor] = field(default_factory=list)
+    history: list[Message] = field(default_factory=list)
+    turn: int = 0  # how far `conversation` has been copied into `history`
+
+    def advance(self, answer: Message | None = None) -> bool:
+        """Adds an answer and the turns after it to the history. Is another answer due?"""
+        messages = self.conversation.messages
+        if answer is not None:
+            given = (
+                messages[self.turn] if self.turn < len(messages) and messages[self.turn]["role"] == "assistant" else {}
+            )
+            self.history.append(given if "tool_calls" in given else answer)  # the tool results belong to that call
+            self.turn += bool(given)
+        while self.turn < len(messages):
+            self.history.append(messages[self.turn])
+            self.turn += 1
+            if _awaits_answer(messages, self.turn - 1):
+                return True
+        return False
+
+    def rows(self) -> list[Row]:
+        texts, features = self.texts, self.features
+        self.texts, self.features = [], []  # a job outlives its rows, which are large
+        return [
+            Row(self.number, torch.tensor(t.ids), torch.tensor(t.mask), f) for t, f in zip(texts, features, strict=True)
+        ]
+
+
+def _awaits_answer(messages: Sequence[Message], turn: int) -> bool:
+    more_results = turn + 1 < len(messages) and messages[turn + 1]["role"] == "tool"
+    return messages[turn]["role"] in ("user", "tool") and not more_results
+
+
+def prepare(conversation: Conversation, template: Template, settings: CaptureSettings) -> Job:
+    """Raises BadRow for a conversation that would give no row."""
+    if settings.answers == "given":
+        texts = masking.given_answers(template, masking.fit(template, conversation), settings.max_length)
+        answers = sum(sum(text.mask) for text in texts)
+        return Job(conversation, sum(len(text.ids) for text in texts) - answers, answers)
+    messages: list[Message] = []
+    for message in conversation.messages:  # a list of questions gets places for its answers, so that roles alternate
+        if messages and message["role"] == messages[-1]["role"] == "user":
+            messages.append({"role": "assistant", "content": "."})
+        messages.append(message)
+    job = Job(masking.fit(template, replace(conversation, messages=messages)), 0, 0)
+    job.advance()
+    opening = len(template.prompt(job.history, conversation.tools))
+    if opening >= settings.max_length:
+        raise BadRow(f"the prompt alone has max_length={settings.max_length} tokens or more")
+    turns = sum(_awaits_answer(messages, turn) for turn in range(len(messages)))
+    job.prompt_tokens, job.answer_tokens = opening, min(turns * settings.answer_tokens, settings.max_length - opening)
+    return job
+
+
+class Answerer:
+    def __init__(
+        self, target: Target, template: Template, settings: CaptureSettings, taps: Sequence[int], deadline: float
+    ) -> None:
+        self.target, self.template, self.settings, self.taps, self.deadline = target, template, settings, taps, deadline
+        self.refused = Tally()  # by the server
+
+    def __call__(self, jobs: Sequence[Job]) -> Iterator[list[Row]]:
+        """Each conversation's rows, as it finishes. Past the deadline, no new one is begun."""
+        size = (
+            16 * self.settings.capture_batch if self.settings.answers == "target" and not self.settings.server else 256
+        )
+        for start in range(0, len(jobs), size):
+            window = sorted(jobs[start : start + size], key=lambda job: job.prompt_tokens + job.answer_tokens)
+            if time.monotonic() > self.deadline:
+                return
+            if self.settings.server:
+                with ThreadPoolExecutor(self.settings.server_concurrency) as pool:
+                    try:
+                        yield from self._given([job for job in pool.map(self._ask_server, window) if job])
+                    finally:
+                        pool.shutdown(cancel_futures=True)
+            elif self.settings.answers == "given":
+                for job in window:
+                    job.texts = masking.given_answers(
+                        self.template, masking.fit(self.template, job.conversation), self.settings.max_length
+                    )
+                yield from self._given(window)
+            else:
+                yield from self._generated(window)
+
+    def _temperature(self, job: Job) -> float:
+        """Held-out answers are greedy, so that validation measures what greedy decoding will meet."""
+        return 0.0 if held_out(job.number) else self.settings.answer_temperature
+
+    def _generated(self, jobs: Sequence[Job]) -> Iterator[list[Row]]:
+        queue = deque(request for job in jobs if (request := self._request(job)))
+        rows = min(
+            self.settings.capture_batch, _cache_room(self.target) // (jobs[-1].prompt_tokens + jobs[-1].answer_tokens)
+        )
+        for request in generate(self.target, queue, max(rows, 1), self.template.stops, self.taps):
+            job: Job = request.owner
+            if masking.answered(request.prompt, request.answer).append_to(job.texts):
+                job.features.pop()
+            job.features.append(torch.cat(request.features))
+            said = self.template.decode([token for token in request.answer if token not in self.template.stops])
+            if job.advance(self.template.message(said)) and (following := self._request(job)):
+                queue.appendleft(following)
+            else:
+                yield job.rows()
+            if time.monotonic() > self.deadline:
+                while queue and not queue[-1].owner.texts:
+                    queue.pop()
+
+    def _request(self, job: Job) -> Request | None:
+        try:
+            prompt = self.template.prompt(job.history, job.conversation.tools)
+        except TemplateError:  # of the target's own last answer; the conversation ends there
+            return None
+        limit = min(self.settings.answer_tokens, self.settings.max_length - len(prompt))
+        return (
+            Request(prompt, limit, noise.derive(self.settings.seed, job.number), self._temperature(job), job)
+            if limit > 0
+            else None
+        )
+
+    def _ask_server(self, job: Job) -> Job | None:
+        server, seed = Server(self.settings), noise.derive(self.settings.seed, job.number)
+        try:
+            while True:
+                answer = server.answer(job.conversation, job.history, seed, self._temperature(job))
+                so_far = replace(job.conversation, messages=[*job.history, answer])
+                text = masking.last_answer(self.template, masking.fit(self.template, so_far), self.settings.max_length)
+                if text is None:
+                    break
+                text.append_to(job.texts)
+                if not job.advance(answer):
+                    break
+            if not job.texts:
+                raise BadRow("the server's answer is empty")
+        except BadRow as error:
+            self.refused.skip(str(error), f"conversation {job.number + 1}")
+            return None
+        self.refused.used += 1
+        return job
+
+    def _given(self, jobs: Sequence[Job]) -> Iterator[list[Row]]:
+        group: list[Job] = []
+        for job in jobs:
+            group.append(job)
+            if job is jobs[-1] or sum(len(text.ids) for member in group for text in member.texts) >= 2048:
+                ids = [text.ids for member in group for text in member.texts]
+                features = iter(
+                    self.target.features(ids, self.taps) if self.taps else [torch.empty(len(row), 0) for row in ids]
+                )
+                for member in group:
+                    member.features = [next(features) for _ in member.texts]
+                    yield member.rows()
+                group = []
+
+
+def _cache_room(target: Target) -> int:
+    """How many tokens of cache fit in a third of the device's free memory."""
+    cache = target.new_cache(1, 1)
+    target.prefill([[0]], cache)
+    per_token = sum(tensor[0, :, 0].nbytes for pair in cache.layers.values() for tensor in pair)
+    try:
+        free = torch.accelerator.get_memory_info(target.device)[0] if target.device.type != "cpu" else None
+    except (AttributeError, RuntimeError):  # a device that shares the host's memory
+        free = None
+    return (psutil.virtual_memory().available if free is None else free) // 3 // per_token

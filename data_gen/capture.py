@@ -1,0 +1,251 @@
+"""Fills a feature store, on any number of processes, resuming from whatever shards it already has."""
+
+import itertools
+import math
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from data_gen.answers import Answerer, Job, prepare
+from data_gen.prompts import LIMIT, own_prompts
+from eagle import files, launch, progress
+from eagle.conversations.reading import Data, Tally
+from eagle.conversations.shapes import BadRow, Conversation
+from eagle.errors import EagleError
+from eagle.evaluate.questions import shipped_questions
+from eagle.features.shard import Shard, bytes_per_token
+from eagle.features.store import MANIFEST, Manifest, Writer, shards_in
+from eagle.settings import CaptureSettings
+from eagle.target.forward import Target
+from eagle.target.readout import require_known_logits
+from eagle.target.source import Source
+from eagle.target.traits import FINAL, context_limit, default_taps
+
+ROUND = 16384  # conversations between two meetings of the ranks
+# With no data and no max_tokens: minutes of work on a CPU, and about an hour of it for a large model on a GPU.
+OWN_TOKENS = {"cpu": 100_000, "accelerator": 2_000_000}
+_DECIDE_ROWS = (
+    "split",
+    "columns",
+    "answers",
+    "answer_tokens",
+    "answer_temperature",
+    "max_tokens",
+    "max_length",
+    "seed",
+    "dtype",
+    "server_model",
+)
+
+
+def main(settings: CaptureSettings) -> None:
+    accelerator = launch.connect(settings.device, timedelta(days=1))  # ranks may finish a round hours apart
+    folder = Path(settings.out)
+    Capture(settings, accelerator, folder).run()
+    if accelerator.is_main_process:
+        tokens = sum(sum(Shard(path).answer_tokens) for path in shards_in(folder))
+        print(f"Features of {tokens:,} answer tokens are in {folder}")
+    accelerator.end_training()
+
+
+class Capture:
+    def __init__(self, settings: CaptureSettings, accelerator: Any, folder: Path) -> None:
+        if settings.target is None:
+            raise EagleError("target= is missing: name the chat model, as a Hub id or a folder.")
+        if not settings.data and settings.answers == "given":
+            raise EagleError("answers=given needs data= to take them from.")
+        self.accelerator, self.folder = accelerator, folder
+        self.device = launch.place(accelerator, settings.device)
+        self.data = Data(settings.data, settings.split, settings.columns) if settings.data else None
+        self.source = Source(settings.target, trust_remote_code=settings.trust_remote_code)
+        self.config = self.source.config.get_text_config()
+        own_tokens = None if self.data else OWN_TOKENS["cpu" if self.device.type == "cpu" else "accelerator"]
+        self.settings = replace(
+            settings,
+            max_length=min(settings.max_length, context_limit(self.config)),
+            max_tokens=settings.max_tokens or own_tokens,
+        )
+        self.template = self.source.template(settings.template_text(), settings.template_args)
+        self.template.require_usable()
+        self._reserved = {question.messages[0]["content"] for question in shipped_questions()}
+        self.tokens = self.most_tokens = 0  # answer tokens so far, and how many those answers might have had
+
+    def run(self) -> None:
+        manifest = self._open()
+        if manifest.shards is not None and all((self.folder / name).exists() for name in manifest.shards):
+            progress.say(f"{self.folder} is already complete.")
+            return
+        stored: Counter[int] = Counter()
+        for shard in map(Shard, shards_in(self.folder)):
+            for conversation, tokens in zip(shard.conversations, shard.answer_tokens, strict=True):
+                stored[conversation] += tokens
+        if stored:
+            progress.say(f"Resuming: {len(stored):,} conversations are already in {self.folder}.")
+        conversations = self._survey(manifest)
+        target = Target(self.source.load(self.device, self.settings.dtype))
+        require_known_logits(target)
+        self.accelerator.wait_for_everyone()  # every rank has seen the same shards
+        if self.accelerator.is_main_process:
+            files.remove_partials(self.folder)
+            replace(manifest, shards=None).save(self.folder)
+        self.accelerator.wait_for_everyone()
+        self._fill(target, manifest, stored, conversations)
+        if self.accelerator.is_main_process:
+            replace(manifest, shards=[path.name for path in shards_in(self.folder)]).save(self.folder)
+        self.accelerator.wait_for_everyone()
+
+    def _open(self) -> Manifest:
+        """The manifest of this capture, which must be that of the folder if it has one."""
+        settings, layers = self.settings, self.config.num_hidden_layers
+        taps = settings.taps or default_taps(layers)
+        if not all(0 <= tap < layers for tap in taps):
+            raise EagleError(f"taps is {taps}, but this target's layers are numbered 0 to {layers - 1}.")
+        decisive = {key: value for key, value in asdict(settings).items() if key in _DECIDE_ROWS}
+        decisive |= {"data": self.data.identity() if self.data else [], "server": bool(settings.server)}
+        decisive["names"] = [
+            name if isinstance(place, str) else Path(name).name
+            for name, place in zip(settings.data, self.data.sources if self.data else [], strict=True)
+        ]
+        wanted = Manifest(
+            self.source.name,
+            self.source.fingerprint(),
+            [*taps, FINAL],
+            settings.precision,
+            self.template.text,
+            self.template.arguments,
+            decisive,
+        )
+        if not (self.folder / MANIFEST).exists():
+            files.require_unused(self.folder)
+            return wanted
+        found = Manifest.load(self.folder)
+        opening = f"{self.folder} holds features of {found.target}, but {self.source.name} differs:"
+        found.fingerprint.require(wanted.fingerprint, opening, "Choose another out=.")
+        files.require_same_settings(self.folder, found.recipe(), wanted.recipe())
+        return found
+
+    def _prepare(self, conversation: Conversation) -> Job:
+        if any(message["content"] in self._reserved for message in conversation.messages):
+            raise BadRow("it is one of the questions that eagle eval asks")
+        return prepare(conversation, self.template, self.settings)
+
+    def _survey(self, manifest: Manifest) -> int | None:
+        """Reads local data ahead, so that bad data or a full disk stops the run now. Returns the conversations to come."""
+        budget, count, answers, total = self.settings.max_tokens or math.inf, 0, 0, 0
+        if self.data is None:
+            prompt = len(self.template.encode("".join(self.template.user_turn))) + LIMIT // 2
+            total = int(budget * (1 + prompt / self.settings.answer_tokens))
+        elif self.data.local or budget < math.inf:
+            tally = Tally()
+            with progress.bar("Reading data", None, "row") as bar:
+                bar.leave = False
+                for job in self.data.read(self._prepare, tally):
+                    count, answers, total = (
+                        count + 1,
+                        answers + job.answer_tokens,
+                        total + job.prompt_tokens + job.answer_tokens,
+                    )
+                    bar.update()
+                    if answers >= budget and tally.used > tally.skipped.total():
+                        break
+            tally.require_mostly_good()
+        each = bytes_per_token(len(manifest.taps) * self.config.hidden_size, manifest.precision)
+        free = shutil.disk_usage(next(p for p in (self.folder, *self.folder.absolute().parents) if p.exists())).free
+        size = (
+            f"{'about' if self.settings.answers == 'given' else 'if answers run to their limit,'} {_size(total * each)}"
+            if total
+            else "unknown"
+        )
+        progress.say(f"Size of the store: {size} ({each:,} bytes a token). Free on disk: {_size(free)}.")
+        if total * each - sum(path.stat().st_size for path in shards_in(self.folder)) > free:
+            raise EagleError(
+                f"The store needs {_size(total * each)}, and the disk has {_size(free)} free. Set max_tokens= or "
+                "precision=int8, or store no features at all: eagle train target=... data=..."
+            )
+        return count or None
+
+    def _fill(self, target: Target, manifest: Manifest, stored: Counter[int], conversations: int | None) -> None:
+        settings, accelerator, tally = self.settings, self.accelerator, Tally()
+        deadline = time.monotonic() + 60 * (settings.capture_minutes or math.inf)
+        answer = Answerer(
+            target, self.template, settings, manifest.taps if manifest.precision != "none" else (), deadline
+        )
+        writer = Writer(self.folder, manifest.precision, int(settings.shard_mb * 2**20))
+        jobs, numbers = self._jobs(target, tally), itertools.count()
+        by_tokens = settings.max_tokens is not None
+        done = stored.total() if by_tokens else len(stored)
+        with progress.bar(
+            "Capturing", settings.max_tokens or conversations, "token" if by_tokens else "row", done
+        ) as bar:
+            while batch := self._round(jobs):
+                for job in batch:
+                    job.number = next(numbers)
+                mine = batch[accelerator.process_index :: accelerator.num_processes]
+                for rows in answer([job for job in mine if job.number not in stored]):
+                    writer.add(rows)
+                    stored[rows[0].conversation] = tokens = sum(int(row.mask.sum()) for row in rows)
+                    bar.update(
+                        min((tokens if by_tokens else 1) * accelerator.num_processes, (bar.total or math.inf) - bar.n)
+                    )
+                writer.flush()
+                reports = launch.gather(
+                    accelerator, (sum(stored[job.number] for job in mine), time.monotonic() > deadline)
+                )
+                self.tokens += sum(tokens for tokens, _ in reports)
+                if answer.refused.skipped:
+                    answer.refused.require_mostly_good()
+                if any(late for _, late in reports):
+                    break
+        for counts in (tally, answer.refused):
+            if counts.skipped:
+                counts.report()
+        if not self.tokens:
+            raise EagleError("Nothing was captured: no conversation gave an answer to train on.")
+
+    def _jobs(self, target: Target, tally: Tally) -> Iterator[Job]:
+        if self.data:
+            yield from self.data.read(self._prepare, tally)
+            return
+
+        def wanted() -> int:
+            return math.ceil(min(self._room / self.settings.answer_tokens, self._round_size))
+
+        path, settings = self.folder / "prompts.json", self.settings
+        for conversation in own_prompts(
+            target, self.template, self.accelerator, path, settings.seed, settings.capture_batch, wanted
+        ):
+            try:
+                job = self._prepare(conversation)
+            except BadRow as error:
+                tally.skip(str(error), "a prompt that the target wrote")
+                if tally.skipped.total() % 100 == 0:
+                    tally.require_mostly_good()
+            else:
+                tally.used += 1
+                yield job
+
+    def _round(self, jobs: Iterator[Job]) -> list[Job]:
+        """The next conversations: as many as should reach max_tokens, going by the answers so far.
+
+        It depends on totals alone, so any number of ranks, interrupted or not, ends with the same conversations.
+        """
+        fill = self.tokens / self.most_tokens if self.tokens else 1
+        self._room = ((self.settings.max_tokens or math.inf) - self.tokens) / fill
+        self._round_size = (
+            4 * self.settings.capture_batch * self.accelerator.num_processes if self.settings.capture_minutes else ROUND
+        )
+        batch: list[Job] = []
+        while self._room > 0 and len(batch) < self._round_size and (job := next(jobs, None)):
+            batch.append(job)
+            self._room -= job.answer_tokens
+            self.most_tokens += job.answer_tokens
+        return batch
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.2f} MB"

@@ -1,0 +1,59 @@
+"""Prompts that the target writes itself, by continuing the empty user turn of its template."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from data_gen.generation import Request, generate
+from eagle import files, launch, progress
+from eagle.conversations.shapes import Conversation
+from eagle.decode import noise
+from eagle.target.forward import Target
+from eagle.target.template import Template
+
+LIMIT = 48  # tokens
+PATIENCE = 512  # repeats in a row, after which the target has nothing new to ask
+
+
+def own_prompts(
+    target: Target, template: Template, accelerator: Any, path: Path, seed: int, rows: int, wanted: Callable[[], int]
+) -> Iterator[Conversation]:
+    """Distinct prompts, the same on every rank. All attempts are kept in `path`, so that a resumed run repeats none."""
+    attempts: list[str] = files.read_json(path)["attempts"] if path.exists() else []
+    seen, index, repeats = {""}, 0, 0
+    while repeats < PATIENCE:
+        if index == len(attempts):
+            numbers = range(index, index + min(max(wanted(), 16) * 9 // 8, 1024 * accelerator.num_processes))
+            mine = _write(target, template, numbers[accelerator.process_index :: accelerator.num_processes], seed, rows)
+            written = {number: text for part in launch.gather(accelerator, mine) for number, text in part.items()}
+            attempts += [written[number] for number in numbers]
+            if accelerator.is_main_process:
+                files.write_json(path, {"attempts": attempts})
+        text, index = attempts[index], index + 1
+        words = " ".join(re.findall(r"\w+", text.lower()))
+        repeats = repeats + 1 if words in seen else 0
+        if not repeats:
+            seen.add(words)
+            yield Conversation([{"role": "user", "content": text}])
+
+
+def _write(target: Target, template: Template, numbers: range, seed: int, rows: int) -> dict[int, str]:
+    before, after = template.user_turn
+    opening = template.encode(before.rstrip(" ")) or sorted(template.stops)[:1] or [0]
+    closing = template.encode(after)[:1]
+    stops = template.stops | (set(closing) & set(template.tokenizer.added_tokens_decoder))
+    limit = min(LIMIT, (target.limit - len(opening)) // 2)
+    queue = deque(Request(opening, limit, noise.derive(seed, -1, number), 1.0, number) for number in numbers)
+    prompts = {}
+    with progress.bar("Writing prompts", len(queue), "prompt") as bar:
+        bar.leave = False
+        for request in generate(target, queue, rows, stops, ()):
+            text = template.decode([token for token in request.answer if token not in stops], special=False)
+            text = text.partition(after.strip())[0] if after.strip() else text
+            if request.answer[-1] not in stops and (sentences := re.match(r".{20,}[.?!](?=\s)", text, re.DOTALL)):
+                text = sentences[0]  # it ran into the limit
+            prompts[request.owner] = text.strip()
+            bar.update()
+    return prompts

@@ -1,0 +1,68 @@
+"""What every entry point shares: help, options, and a user's mistake as a short message."""
+
+import errno
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from eagle import settings
+from eagle.cli import options
+from eagle.errors import EagleError
+
+SCHEMAS: dict[str, type] = {
+    "capture": settings.CaptureSettings,
+    "train": settings.TrainSettings,
+    "preview": settings.PreviewSettings,
+    "generate": settings.GenerateSettings,
+    "eval": settings.EvalSettings,
+    "check": settings.CheckSettings,
+    "adopt": settings.AdoptSettings,
+    "export": settings.ExportSettings,
+    "push": settings.PushSettings,
+    "demo": settings.DemoSettings,
+}
+
+
+def wants_help(arguments: Sequence[str]) -> bool:
+    return "--help" in arguments or "-h" in arguments
+
+
+def run_stage(command: str, module: str, arguments: Sequence[str] | None = None) -> None:
+    """Calls `module.main` with the command's settings. The module, and torch with it, loads only once they are sound."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with plain_errors():
+        if wants_help(arguments):
+            print(options.describe(command))
+            return
+        parsed = options.parse(command, SCHEMAS[command], arguments)
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        if not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        for noisy in ("torchao", "torch.utils._pytree"):  # they log at import, about kernels for other machines
+            logging.getLogger(noisy).addFilter(lambda record: record.levelno >= logging.ERROR)
+        importlib.import_module(module).main(parsed)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except EagleError as error:
+        fail(str(error))
+    except KeyboardInterrupt:
+        fail("Interrupted. Finished work is kept; repeat the command to go on.", 130)
+    except BrokenPipeError:  # as in `eagle preview | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fail(f"{error}" + (". Free some disk space and repeat the command: it resumes." if full else ""))
+
+
+def fail(message: str, status: int = 1) -> None:
+    print(message, file=sys.stderr, flush=True)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        os._exit(status)  # an orderly exit could wait for ranks that are waiting for this one
+    raise SystemExit(status)

@@ -1,0 +1,1 @@
+"""Conversations, from the files and shapes that people have."""

@@ -1,0 +1,1 @@
+"""Measuring a head, and reporting on it."""

@@ -1,0 +1,1 @@
+"""The feature store that data_gen writes and train reads."""

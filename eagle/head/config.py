@@ -1,0 +1,108 @@
+"""A head's shape, derived from its target's, and its `config.json` in the layout that serving engines read."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from transformers import LlamaConfig
+
+from eagle.errors import EagleError
+from eagle.target.traits import FINAL, context_limit, default_taps, rope_parameters
+
+ARCHITECTURES = {"eagle1": "LlamaForCausalLMEagle", "eagle3": "LlamaForCausalLMEagle3"}
+TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    kind: str  # eagle1 or eagle3
+    taps: tuple[int, ...]
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    draft_vocab_size: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    rope_theta: float
+    rope_scaling: dict[str, Any] | None = None
+    hidden_act: str = "silu"
+    attention_bias: bool = False
+    bias: bool = False  # of EAGLE-1's fc
+    fc_norm: bool = False  # EAGLE-3.1: a norm for each tap
+    norm_output: bool = False  # EAGLE-3.1: the normed state feeds the next step
+    norm_before_fc: bool = False  # these two occur in heads from speculators
+    norm_before_residual: bool = False
+
+    @classmethod
+    def for_target(
+        cls, target: Any, kind: str, taps: tuple[int, ...], draft_vocab_size: int, **flags: bool
+    ) -> "HeadConfig":
+        """One Llama layer of the target's size, whatever the target's family."""
+        heads, rope = target.num_attention_heads, rope_parameters(target)
+        scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
+        width = getattr(target, "intermediate_size", None)
+        return cls(
+            kind=kind,
+            taps=taps if kind == "eagle3" else (FINAL,),
+            hidden_size=target.hidden_size,
+            intermediate_size=width if isinstance(width, int) else 4 * target.hidden_size,
+            num_attention_heads=heads,
+            num_key_value_heads=getattr(target, "num_key_value_heads", None) or heads,
+            head_dim=getattr(target, "head_dim", None) or target.hidden_size // heads,
+            vocab_size=target.vocab_size,
+            draft_vocab_size=draft_vocab_size if kind == "eagle3" else target.vocab_size,
+            max_position_embeddings=context_limit(target),
+            rms_norm_eps=getattr(target, "rms_norm_eps", 1e-6),
+            rope_theta=float(rope.get("rope_theta", 10000)),
+            # The other kinds change with the length of a pass, and so would differ between training and decoding.
+            rope_scaling=scaling if rope.get("rope_type") in ("linear", "llama3", "yarn") else None,
+            **flags,
+        )
+
+    def to_json(self, target_layers: int) -> dict[str, Any]:
+        values = asdict(self)
+        kind, taps = values.pop("kind"), values.pop("taps")
+        unusual = (
+            {TAPS_KEY: list(taps)}
+            if kind == "eagle3" and (target_layers < 7 or taps != default_taps(target_layers))
+            else {}
+        )
+        opening = {
+            "architectures": [ARCHITECTURES[kind]],
+            "model_type": "llama",
+            "num_hidden_layers": 1,
+            "tie_word_embeddings": False,
+        }
+        return opening | values | unusual
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any], kind: str, taps: tuple[int, ...]) -> "HeadConfig":
+        """Reads a Llama config of transformers 4 or 5. What it leaves out has Llama's default."""
+        try:
+            rope = {**(saved.get("rope_scaling") or {}), **(saved.get("rope_parameters") or {})}
+            theta = float(rope.pop("rope_theta", saved.get("rope_theta", 10000)))
+            rope["rope_type"] = rope.get("rope_type") or rope.get("type", "default")
+            defaults = {
+                "num_key_value_heads": saved["num_attention_heads"],
+                "head_dim": saved["hidden_size"] // saved["num_attention_heads"],
+                "draft_vocab_size": saved["vocab_size"],
+                "max_position_embeddings": 2048,
+                "rms_norm_eps": 1e-6,
+            }
+            given = {field.name: saved[field.name] for field in fields(cls) if saved.get(field.name) is not None}
+            scaling = None if rope["rope_type"] == "default" else rope
+            return cls(**defaults | given | {"kind": kind, "taps": taps, "rope_theta": theta, "rope_scaling": scaling})
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise EagleError(f"The head's config.json lacks a field, or has a wrong one: {error}") from error
+
+    def llama(self) -> Any:
+        """For transformers' own RoPE. It needs only the size of one attention head."""
+        return LlamaConfig(
+            hidden_size=self.head_dim,
+            num_attention_heads=1,
+            head_dim=self.head_dim,
+            max_position_embeddings=self.max_position_embeddings,
+            rope_parameters={"rope_type": "default", **(self.rope_scaling or {}), "rope_theta": self.rope_theta},
+        )

@@ -1,0 +1,134 @@
+"""A head on disk: `config.json` and `model.safetensors`, as other tools read them, and `eagle.json` beside them."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from eagle import files
+from eagle.errors import EagleError, MismatchError, first_line
+from eagle.head.config import ARCHITECTURES, TAPS_KEY, HeadConfig
+from eagle.head.module import Head
+from eagle.target.fingerprint import Fingerprint
+from eagle.target.source import Source
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS, BINDING = "config.json", "model.safetensors", "eagle.json"
+
+
+@dataclass
+class Binding:
+    """Which target a head belongs to, and how it came to."""
+
+    target: str
+    fingerprint: Fingerprint
+    chat_template: str | None = None  # only if it was given in place of the target's
+    template_args: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] | None = None
+    adoption: dict[str, Any] | None = None
+
+    def require(self, source: Source) -> None:
+        name = (
+            "the model given" if source.model is not None else "it now" if source.name == self.target else source.name
+        )
+        self.fingerprint.require(
+            source.fingerprint(self.fingerprint),
+            f"This head was trained for {self.target}, but {name} differs:",
+            "Load the model it was trained for, or measure it on this one: eagle adopt head=... target=... out=...",
+        )
+
+
+def save_head(folder: Path, head: Head, binding: Binding) -> None:
+    files.require_unused(folder)
+    with files.atomic(folder) as temporary:
+        write_checkpoint(temporary, head.config.to_json(target_layers(binding)), head.state_dict())
+        taps = list(head.config.taps)
+        files.write_json(temporary / BINDING, {"format_version": FORMAT_VERSION, "taps": taps, **asdict(binding)})
+
+
+def target_layers(binding: Binding) -> int:
+    config = binding.fingerprint.config
+    return config.get("num_hidden_layers") or config.get("n_layer") or 0
+
+
+def write_checkpoint(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    files.write_json(folder / CONFIG, config)
+    (folder / WEIGHTS).write_bytes(
+        save({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, {"format": "pt"})
+    )
+
+
+def locate(name: str | os.PathLike, patterns: tuple[str, ...] = (CONFIG, WEIGHTS, BINDING)) -> Path:
+    """A folder, or `user/name` on the Hub, with `@revision` if wanted. No file that could hold code is fetched."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path / "head" if not (path / CONFIG).exists() and (path / "head" / CONFIG).exists() else path
+    repo, _, revision = str(name).partition("@")
+    if path.exists() or repo.count("/") != 1 or repo.startswith(("/", ".", "~")):
+        raise EagleError(f"There is no head at {name}: expected a folder with {CONFIG} and {WEIGHTS}, or a Hub id.")
+    try:
+        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=list(patterns)))
+    except (OSError, ValueError) as error:
+        raise EagleError(
+            f"{name} is neither a folder here nor a head that you can download ({first_line(error)})."
+        ) from error
+
+
+def load_head(name: str | os.PathLike) -> tuple[Head, Binding]:
+    folder = locate(name)
+    if not (folder / CONFIG).exists():
+        raise EagleError(
+            f"There is no head in {name}: it has no {CONFIG}. If it is being trained, that has not finished."
+        )
+    if not (folder / BINDING).exists():
+        raise MismatchError(
+            f"{name} has no {BINDING}, so nothing says which model it fits. If it is a head from another tool, "
+            f"measure it on your model: eagle adopt head={name} target=... out=..."
+        )
+    saved, config = files.read_json(folder / BINDING, FORMAT_VERSION), files.read_json(folder / CONFIG)
+    try:
+        kind = {name: kind for kind, name in ARCHITECTURES.items()}[config["architectures"][0]]
+        known = {key: saved[key] for key in Binding.__dataclass_fields__}
+        binding, taps = Binding(**known | {"fingerprint": Fingerprint(**saved["fingerprint"])}), tuple(saved["taps"])
+    except (KeyError, TypeError, IndexError) as error:
+        raise EagleError(f"The {BINDING} or {CONFIG} of {name} is damaged: {error} is missing or unknown.") from error
+    if tuple(config.get(TAPS_KEY, taps)) != taps:
+        raise EagleError(
+            f"The {CONFIG} of {name} has taps {config[TAPS_KEY]}, but it was trained on {list(taps)}. Restore the file."
+        )
+    return build(HeadConfig.from_json(config, kind, taps), read_tensors(folder / WEIGHTS), str(name)), binding
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise EagleError(f"Cannot read {path} ({first_line(error)}). Copy or download the head again.") from error
+
+
+def build(config: HeadConfig, tensors: dict[str, Tensor], name: str) -> Head:
+    """Strict: every tensor must be there, in its shape, and no other."""
+    with torch.device("meta"):
+        expected = Head(config).state_dict()
+    problems = [f"{key} is missing" for key in expected if key not in tensors]
+    for key, tensor in tensors.items():
+        if key not in expected:
+            problems.append(f"{key} is not part of this architecture")
+        elif tensor.shape != expected[key].shape:
+            problems.append(f"{key} has shape {list(tensor.shape)}, expected {list(expected[key].shape)}")
+        elif tensor.is_floating_point() != expected[key].is_floating_point() or not tensor.isfinite().all():
+            problems.append(f"{key} holds NaN, infinity or the wrong type of number")
+    if problems:
+        raise EagleError("\n  ".join([f"The tensors of {name} do not match its config:", *problems[:12]]))
+    with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, and must not use up the user's seed
+        head = Head(config).eval()
+    head.load_state_dict(tensors)
+    if head.third and not torch.equal(head.vocabulary().sort().values, head.t2d.nonzero()[:, 0]):
+        raise EagleError(f"In {name}, d2t and t2d disagree: the draft vocabulary map is damaged.")
+    return head

@@ -1,0 +1,169 @@
+"""`eagle.load`: a target and its drafters, refused unless they belong together."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from eagle.decode.costs import Costs
+from eagle.decode.networks import HeadNetwork, ModelNetwork, Network
+from eagle.errors import EagleError, MismatchError
+from eagle.head.folder import Binding, load_head
+from eagle.head.module import Head
+from eagle.model import Model
+from eagle.settings import DRAFTERS, CheckSettings
+from eagle.target.forward import Target
+from eagle.target.source import Source
+from eagle.target.template import Template
+
+
+def load(
+    head: str | os.PathLike | None = None,
+    target: Any = None,
+    *,
+    drafter: str = "auto",
+    draft_model: Any = None,
+    tokenizer: Any = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    chain: int | None = None,
+    compile: bool = False,
+    trust_remote_code: bool = False,
+    **from_pretrained: Any,
+) -> Model:
+    """Raises MismatchError, saying what differs, if the head or the draft model does not fit the target.
+
+    head: a folder or a Hub id.
+    target: a Hub id, a folder or a transformers model, which is left as it was. Default: the one that the head names.
+    drafter: "head", "model" (the `draft_model`), "ngram", "none", or "auto" for whichever was given joined with n-grams.
+    tokenizer: for a target in memory that was not loaded by name.
+    dtype: default fp32 on a CPU, and the checkpoint's own elsewhere.
+    chain: always draft this many tokens in a row, as vLLM does, in place of the fastest tree. For measuring.
+    compile: verify under torch.compile with fixed shapes, which on CUDA means CUDA graphs.
+    from_pretrained: for transformers, such as `quantization_config`, `device_map` or `revision`.
+    """
+    if drafter not in DRAFTERS:
+        raise EagleError(f"drafter is {drafter!r}; expected one of: {', '.join(DRAFTERS)}.")
+    if chain is not None and not (isinstance(chain, int) and chain >= 1):
+        raise EagleError(f"chain is {chain!r}; expected a number of drafts, one or more.")
+    require_drafter(drafter, head, draft_model)
+    parts = Parts.load(
+        head, target, draft_model, tokenizer, device, dtype, compile, trust_remote_code, **from_pretrained
+    )
+    return parts.model(drafter, chain)
+
+
+def require_drafter(drafter: str, head: Any, draft_model: Any) -> None:
+    if drafter == "head" and head is None:
+        raise EagleError("drafter=head needs a head. Train one with eagle run, or use drafter=ngram.")
+    if drafter == "model" and draft_model is None:
+        raise EagleError("drafter=model needs draft_model=, a smaller model with the same tokenizer.")
+    if drafter == "auto" and head is not None and draft_model is not None:
+        raise EagleError("Both a head and a draft_model were given. Choose with drafter=head or drafter=model.")
+
+
+def open_target(
+    head: Any, target: Any, tokenizer: Any = None, trust_remote_code: bool = False, revision: str | None = None
+) -> tuple[Source, Head | None, Binding | None]:
+    """Checks the head against the target without loading the target's weights into memory."""
+    if head is None:
+        if target is None:
+            raise EagleError("Nothing to load: give a head, or target= for drafting without one.")
+        return Source(target, tokenizer, trust_remote_code, revision), None, None
+    module, binding = load_head(head)
+    if target is None and os.path.isabs(binding.target) and not os.path.isdir(binding.target):
+        raise EagleError(
+            f"This head was trained for the model in {binding.target}, which is not there now. Say where it is: target=..."
+        )
+    if tokenizer is None and isinstance(target, torch.nn.Module) and not target.name_or_path:
+        tokenizer = Source(binding.target, trust_remote_code=trust_remote_code).tokenizer
+    source = Source(binding.target if target is None else target, tokenizer, trust_remote_code, revision)
+    binding.require(source)
+    return source, module, binding
+
+
+def require_draft_model(source: Source, draft: Source) -> None:
+    """A draft model must read and write the target's token ids, and be another model."""
+    config = draft.config
+    mine, theirs = (side.tokenizer.get_vocab() if side.has_tokenizer else {} for side in (source, draft))
+    shared = min(len(mine), len(theirs))  # one may have a few more special tokens at the end
+    by_id = {index: token for token, index in theirs.items()}
+    different = sum(by_id.get(index) != token for token, index in mine.items() if index < shared)
+    sizes = source.config.get_text_config().vocab_size, config.get_text_config().vocab_size
+    if different > shared // 100 or (not shared and sizes[0] != sizes[1]):
+        raise MismatchError(
+            f"{draft.name} has another tokenizer than {source.name} ({different:,} of {shared:,} token ids mean something else; "
+            f"vocabularies of {sizes[1]:,} and {sizes[0]:,}). Choose a smaller model of the same family, or drafter=ngram."
+        )
+    if draft.model is source.model and (
+        draft.model is not None or draft.name == source.name or source.same_weights(draft)
+    ):
+        raise MismatchError(
+            f"{draft.name} is the target itself, so drafting would cost as much as decoding. Choose a smaller model."
+        )
+
+
+@dataclass
+class Parts:
+    """What is loaded once, and shared by models that differ only in how they draft."""
+
+    source: Source
+    target: Target
+    template: Template | None
+    head: Head | None = None
+    binding: Binding | None = None
+    name: str | None = None
+    draft: Target | None = None
+    costs: Costs | None = None
+
+    @classmethod
+    def load(
+        cls,
+        head: Any,
+        target: Any,
+        draft_model: Any,
+        tokenizer: Any,
+        device: Any,
+        dtype: Any,
+        compile: bool,
+        trust_remote_code: bool,
+        **options: Any,
+    ) -> "Parts":
+        source, module, binding = open_target(head, target, tokenizer, trust_remote_code, options.pop("revision", None))
+        smaller = None if draft_model is None else Source(draft_model, trust_remote_code=trust_remote_code)
+        if smaller:
+            require_draft_model(source, smaller)
+        tuned = Target(source.load(device, dtype, **options), compile=compile)
+        template = (
+            source.template(binding and binding.chat_template, binding and binding.template_args)
+            if source.has_tokenizer
+            else None
+        )
+        draft = smaller and Target(smaller.load() if smaller.model else smaller.load(tuned.device, tuned.model.dtype))
+        return cls(source, tuned, template, module, binding, head and str(head), draft)
+
+    @classmethod
+    def of(cls, settings: CheckSettings) -> "Parts":
+        require_drafter(getattr(settings, "drafter", "none"), settings.head, settings.draft_model)
+        compile = getattr(settings, "compile", False)
+        return cls.load(
+            settings.head,
+            settings.target,
+            settings.draft_model,
+            None,
+            settings.device,
+            settings.dtype,
+            compile,
+            settings.trust_remote_code,
+        )
+
+    def model(self, drafter: str, chain: int | None = None) -> Model:
+        network: Network | None = None
+        if self.head is not None and drafter in ("auto", "head"):
+            network = HeadNetwork(self.head, self.target)
+        elif self.draft is not None and drafter in ("auto", "model"):
+            network = ModelNetwork(self.draft, self.target)
+        if self.costs is None and drafter != "none" and chain is None:
+            self.costs = Costs(self.target)
+        return Model(self.target, self.template, network, drafter in ("auto", "ngram"), chain, self.name, self.costs)

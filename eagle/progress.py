@@ -1,0 +1,32 @@
+"""Progress goes to stderr, so that stdout holds results alone."""
+
+import os
+import sys
+
+from tqdm import tqdm
+
+
+def _leads() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if _leads():
+        tqdm.write(message, file=sys.stderr)
+
+
+def bar(title: str, total: float | None, unit: str, done: float = 0) -> tqdm:
+    """A bar with the time left. In a log file it writes twice a minute."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(
+        desc=title,
+        total=total,
+        initial=done,
+        unit=unit,
+        unit_scale=total is None or total >= 10_000,
+        smoothing=0,
+        mininterval=interval,
+        maxinterval=max(interval, 10),
+        dynamic_ncols=True,
+        disable=not _leads(),
+    )

@@ -1,0 +1,1 @@
+"""The Hub, model cards, and other tools' formats."""

@@ -1,0 +1,1 @@
+"""An unmodified transformers model, and everything that depends on that library's quirks."""

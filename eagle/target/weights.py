@@ -1,0 +1,145 @@
+"""A hash of the values of a model's weights, the same on disk and in memory, however they are sharded or widened."""
+
+import contextlib
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils.modeling import get_state_dict_offloaded_model
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from eagle import files, progress
+from eagle.errors import EagleError, first_line
+
+Tensors = Mapping[str, Callable[[], Tensor]]  # by canonical name, read on demand
+
+_PREFIX = re.compile(r"^(model|transformer|gpt_neox)\.")  # checkpoints come with and without it
+_DERIVED = re.compile(r"(rotary_emb\.inv_freq|\.(attn|attention)\.(masked_)?bias)$")  # buffers in old checkpoints
+_HEAD = re.compile(r"(lm_head|embed_out)\.weight$")
+
+
+def canonical(name: str) -> str:
+    return _PREFIX.sub("", name)
+
+
+def on_disk(paths: Sequence[Path]) -> Tensors:
+    tensors: dict[str, Callable[[], Tensor]] = {}
+    for path in paths:
+        try:
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    tensors |= {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118
+            else:
+                state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+                tensors |= {name: tensor.detach for name, tensor in state.items()}
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise EagleError(f"Cannot read the weights in {path}: {first_line(error)}") from error
+    return {canonical(name): read for name, read in tensors.items() if not _DERIVED.search(name)}
+
+
+def in_memory(model: Any) -> Tensors:
+    """Under the names and shapes that `save_pretrained` would give them."""
+    offloaded = any(parameter.is_meta for parameter in model.parameters())
+    state = get_state_dict_offloaded_model(model) if offloaded else model.state_dict()
+    state = state if getattr(model, "is_quantized", False) else revert_weight_conversion(model, state)
+    return {canonical(n): t.detach for n, t in state.items() if isinstance(t, Tensor) and not _DERIVED.search(n)}
+
+
+def digest(tensors: Tensors) -> str:
+    with (
+        ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool,
+        progress.bar("Hashing weights", len(tensors), "tensor") as bar,
+    ):
+        hashes = {}
+        for name, value in zip(tensors, pool.map(lambda read: _hash(read()), tensors.values()), strict=True):
+            hashes[name] = value
+            bar.update()
+        bar.leave = False
+    others = {value for name, value in hashes.items() if not _HEAD.search(name)}
+    # A tied LM head may or may not have been written out.
+    kept = sorted(f"{name} {value}" for name, value in hashes.items() if not (_HEAD.search(name) and value in others))
+    return hashlib.sha256("\n".join(kept).encode()).hexdigest()
+
+
+def digest_files(paths: Sequence[Path]) -> str:
+    """Remembered for as long as the files stay untouched. No write can keep a file's change time."""
+    stats = [path.stat() for path in paths]
+    key = repr(
+        [
+            (str(p.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino)
+            for p, s in zip(paths, stats, strict=True)
+        ]
+    )
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    memo = home / "eagle-heads" / "weights-1" / hashlib.sha256(key.encode()).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        if len(found := memo.read_text()) == 64:
+            return found
+    # A second write within one tick of the file system's clock would go unseen, so fresh files are not remembered.
+    settled = all(time.time() - stat.st_ctime > 2 for stat in stats)
+    found = digest(on_disk(paths))
+    if settled:
+        with contextlib.suppress(OSError):
+            files.write_text(memo, found)
+    return found
+
+
+@torch.inference_mode()
+def derived_from(model: Any, checkpoint: Tensors) -> bool:
+    """Is this model that checkpoint, cast or quantised as it was loaded?
+
+    Ordinary tensors must equal the checkpoint's after the cast. A quantised layer must compute nearly the same product.
+    """
+    modules = {canonical(name): module for name, module in model.named_modules()}
+    tensors = in_memory(model)
+    quantised = getattr(model, "is_quantized", False)
+    for name in checkpoint:
+        module = modules.get(name.rpartition(".")[0])
+        mine = tensors[name]() if name in tensors else None
+        if mine is None and module is None:
+            continue  # a part that transformers does not load, such as a multi-token-prediction layer
+        stored = checkpoint[name]()
+        if type(mine) is Tensor and (mine.dtype == stored.dtype or (mine.is_floating_point() and mine.itemsize > 1)):
+            if not torch.equal(mine.cpu(), stored.to(mine.dtype)):
+                return False
+        elif not (quantised and module is not None and _computes(module, stored, model.dtype)):
+            return False
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    return all(name in checkpoint or quantised or (tied and _HEAD.search(name)) for name in tensors)
+
+
+def _computes(module: Any, stored: Tensor, dtype: torch.dtype) -> bool:
+    if stored.ndim != 2:
+        return False
+    device = next(iter(module.state_dict().values())).device
+    if isinstance(module, torch.nn.Embedding):
+        found, expected = module(torch.arange(len(stored), device=device)), stored.float()
+    else:
+        probe = torch.randn(8, stored.shape[1], generator=torch.Generator().manual_seed(0)).to(dtype)
+        found = module(probe.to(device)) - module(torch.zeros_like(probe, device=device))
+        expected = probe.float() @ stored.float().T
+    return bool((found.float().cpu() - expected).norm() <= 0.25 * expected.norm())
+
+
+def _read(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _hash(tensor: Tensor) -> str:
+    hasher = hashlib.sha256(repr(tuple(tensor.shape)).encode())
+    for block in tensor.reshape(-1).split(1 << 20):
+        block = block.cpu()
+        if block.is_floating_point() and (block.dtype != torch.float64 or torch.equal(block.float().double(), block)):
+            block = block.float()
+        hasher.update(block.contiguous().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

@@ -1,0 +1,1 @@
+"""Fits a head to a target's features."""

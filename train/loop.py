@@ -1,0 +1,232 @@
+"""The training loop."""
+
+import copy
+import itertools
+import math
+import signal
+import time
+from dataclasses import asdict, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagle import launch, progress
+from eagle.decode import noise
+from eagle.errors import EagleError
+from eagle.head.acceptance import Acceptance
+from eagle.head.folder import Binding, save_head
+from eagle.head.unroll import Packed, pack
+from eagle.publish import hub
+from eagle.settings import TrainSettings
+from eagle.target.readout import Readout
+from train import batches, record
+from train.checkpoints import Checkpoints
+from train.corpus import Corpus
+from train.engine import Engine, compute_dtype
+from train.initial import initial_head
+from train.metrics import Metrics
+from train.objective import Objective
+
+CHAIN = 3  # the drafts that validation measures
+PATIENCE = 5  # steps in a row whose gradient is not finite
+
+
+def main(settings: TrainSettings) -> None:
+    accelerator = launch.connect(settings.device, timedelta(hours=1) if settings.features else timedelta(days=1))
+    if settings.push:
+        hub.require_token()  # now, and not after a week
+    corpus, folder = Corpus(settings, accelerator), Path(settings.out, "head")
+    record.open_run(settings, corpus, write=accelerator.is_main_process)
+    if folder.exists():
+        progress.say("Training has already finished.")
+    else:
+        Trainer(settings, accelerator, corpus).run()
+    accelerator.end_training()
+    if accelerator.is_main_process:
+        print(f"The head is in {folder}")
+        if settings.push:
+            print(hub.push(folder, settings.push, private=settings.private))
+
+
+class Trainer:
+    def __init__(self, settings: TrainSettings, accelerator: Any, corpus: Corpus) -> None:
+        self.settings, self.accelerator, self.corpus = settings, accelerator, corpus
+        self.device = device = launch.place(accelerator, settings.device)
+        embedding, readout = corpus.source.vocabulary_matrices()
+        dtype = compute_dtype(settings.mixed_precision, device)
+        teacher = Readout.of(corpus.source.config.get_text_config(), readout.to(dtype))
+        head, scales = initial_head(settings, corpus, teacher)
+        self.head = copy.deepcopy(head).requires_grad_(False)  # whole and unwrapped, for validating and saving
+        self.embedding, self.readout = embedding.to(device), readout
+        objective = Objective(
+            head.to(device), self.embedding, teacher, scales.to(device), settings.recipe, dtype, settings.checkpointing
+        )
+        self.engine = Engine(accelerator, objective, settings.recipe)
+        self.checkpoints = Checkpoints(
+            Path(settings.out, "checkpoints"), settings.keep_checkpoints, accelerator, self.engine.name
+        )
+        self.state, self.best = self.checkpoints.resume()
+        # A small corpus needs many small steps; a large one trains faster, and on more ranks, with large ones.
+        tokens = sum(corpus.lengths[row] for row in corpus.training)
+        self.plan = (
+            corpus.training,
+            corpus.lengths,
+            settings.batch_tokens or min(max(int(4 * tokens**0.5), 1024), 65536),
+            settings.seed,
+        )
+        whole_epochs = (len(batches.epoch(*self.plan, number)) for number in range(settings.epochs))
+        self.total = sum(whole_epochs) if settings.max_steps is None else settings.max_steps
+        self.metrics = (
+            Metrics(Path(settings.out), self.state.step, settings.wandb, record.resolved(settings))
+            if accelerator.is_main_process
+            else None
+        )
+        self.terminated = False
+
+    def run(self) -> None:
+        settings, state = self.settings, self.state
+        progress.say(
+            f"Training on {len(self.corpus.training):,} rows ({len(self.corpus.validation)} held out), {self.plan[2]:,} tokens a step, "
+            f"draft vocabulary {self.head.config.draft_vocab_size:,}. Engine: {self.engine.name} on {self.accelerator.num_processes} "
+            f"x {self.device.type}, {self.engine.optimizer_name}, {str(self.engine.objective.dtype).removeprefix('torch.')}."
+        )
+        if state.step:
+            progress.say(f"Resuming after step {state.step}.")
+        handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        try:
+            self._train()
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+            if self.metrics:
+                self.metrics.close()
+        self.head.load_state_dict(self.best or self.engine.head_tensors())
+        if self.accelerator.is_main_process:
+            save_head(Path(settings.out, "head"), self.head, self._binding())
+        self.accelerator.wait_for_everyone()
+
+    def _train(self) -> None:
+        settings, state, unsound = self.settings, self.state, 0
+        plan = enumerate(itertools.islice(batches.steps(*self.plan), state.step, self.total), state.step)
+        started = time.monotonic() - state.seconds
+        with progress.bar("Training", self.total, "step", state.step) as bar:
+            for micros, labels in batches.prefetch(self._load, plan) if self._done() < 1 else ():
+                lr = self._learning_rate()
+                loss, sound = self.engine.step([(batch.to(self.device), weight) for batch, weight in micros], lr)
+                # Ranks must agree on the time and on stopping, or some would wait for ever.
+                reports = launch.gather(self.accelerator, (loss, sound, time.monotonic() - started, self.terminated))
+                losses, sounds, clocks, terminations = zip(*reports, strict=True)
+                state.step, state.seconds, state.tokens = state.step + 1, clocks[0], state.tokens + labels
+                unsound = 0 if all(sounds) else unsound + 1
+                if unsound:
+                    progress.say(f"Step {state.step} was skipped: its gradient is not finite.")
+                if unsound >= min(PATIENCE, self.total):
+                    raise EagleError(
+                        f"{unsound} steps in a row had NaN or infinite gradients. Try a lower recipe.lr, or mixed_precision=no."
+                    )
+                if self.metrics:
+                    self.metrics.log(
+                        state.step,
+                        loss=None if unsound else sum(losses),
+                        lr=lr,
+                        tokens=state.tokens,
+                        seconds=state.seconds,
+                    )
+                finished = self._done() >= 1
+                bar.total = round(state.step / min(self._done(), 1))
+                bar.set_postfix(loss=f"{sum(losses):.3f}", refresh=False)
+                bar.update()
+                if finished or state.step % settings.validate_every == 0:
+                    self._validate()
+                if finished or any(terminations) or state.step % settings.save_every == 0:
+                    self.checkpoints.save(state, self.best)
+                if finished:
+                    break
+                if any(terminations):
+                    progress.say(f"Terminated: saved step {state.step}. Repeat the command to go on.")
+                    raise SystemExit(128 + signal.SIGTERM)
+
+    def _done(self) -> float:
+        """The share of the run that is over, by steps or by minutes, whichever ends it first."""
+        return max(
+            self.state.step / self.total if self.total else 1,
+            self.state.seconds / 60 / (self.settings.max_minutes or math.inf),
+        )
+
+    def _learning_rate(self) -> float:
+        recipe, done = self.settings.recipe, self._done()
+        return recipe.lr * min((done + 1 / self.total) / (recipe.warmup or 1e-9), 1) * (1 - done)
+
+    def _load(self, step: tuple[int, list[int]]) -> tuple[list[tuple[Packed, float]], int]:
+        """This rank's micro-batches. The loss is a mean over the trained positions of all ranks."""
+        number, rows = step
+        corpus, accelerator = self.corpus, self.accelerator
+        labels = sum(corpus.labels[row] for row in rows)
+        shares = batches.share(
+            rows, corpus.lengths, self.settings.micro_tokens, accelerator.process_index, accelerator.num_processes
+        )
+        stand_in = [min(rows, key=corpus.lengths.__getitem__)]  # an idle rank must still join the collectives
+        return [(self._pack(share or stand_in, number), bool(share) / labels) for share in shares], labels
+
+    def _pack(self, indices: list[int], step: int | None = None) -> Packed:
+        rows = self.corpus.read(indices)
+        batch = pack(rows, self.corpus.manifest.taps, self.head.config.taps)
+        if step is None or not (size := self.settings.recipe.feature_noise):
+            return batch
+        pieces = []
+        for index, row in zip(indices, rows, strict=True):  # seeded by row, so that any split into ranks agrees
+            generator = torch.Generator().manual_seed(noise.derive(self.settings.seed, step, index))
+            uniform = torch.rand(len(row.ids), batch.features.shape[1], generator=generator) * 2 - 1
+            pieces.append(uniform * size * 512 / len(row.ids))
+        return replace(batch, features=batch.features + torch.cat(pieces))
+
+    def _validate(self) -> None:
+        """Keeps the head that does best on the held-out conversations."""
+        if not self.corpus.validation:
+            return
+        tensors: dict[str, Tensor] = self.engine.head_tensors()
+        self.head.load_state_dict(tensors)
+        self.head.to(self.device)
+        mine, readout = (
+            Acceptance(CHAIN),
+            self.readout.to(self.device, torch.float32 if self.device.type == "cpu" else None),
+        )
+        rows = self.corpus.validation[self.accelerator.process_index :: self.accelerator.num_processes]
+        for group in batches.group(rows, self.corpus.lengths, self.settings.micro_tokens):
+            mine.add(self.head, self.embedding, readout, self._pack(group).to(self.device))
+        self.head.cpu()
+        parts = launch.gather(self.accelerator, mine)
+        found = Acceptance(
+            CHAIN, [answer for part in parts for answer in part.answers], sum(part.covered for part in parts)
+        )
+        result = {
+            "acceptance_length": found.length(CHAIN),
+            "acceptance_by_depth": found.by_depth(),
+            "coverage": found.coverage,
+        }
+        progress.say(
+            f"Step {self.state.step}, held out: acceptance length {found.length(CHAIN):.2f} as a chain of {CHAIN}; "
+            f"by depth {', '.join(f'{share:.1%}' for share in found.by_depth())}."
+        )
+        if self.state.best is None or found.length(CHAIN) >= self.state.best["acceptance_length"]:
+            self.state.best, self.best = {"step": self.state.step, **result}, tensors
+        if self.metrics:
+            self.metrics.log(self.state.step, **result)
+            self.metrics.plot()
+
+    def _binding(self) -> Binding:
+        manifest, settings = self.corpus.manifest, self.settings
+        training = {
+            "data": manifest.settings.get("names", []),
+            "answers": manifest.settings["answers"],
+            "rows": len(self.corpus.training),
+            "answer_tokens": int(self.corpus.token_counts.sum()),
+            "steps": self.state.step,
+            "recipe": asdict(settings.recipe) | {"optimizer": self.engine.optimizer_name},
+            "validation": self.state.best,
+        }
+        return Binding(
+            self.corpus.source.name, manifest.fingerprint, manifest.chat_template, manifest.template_args, training
+        )

@@ -1,0 +1,64 @@
+"""A run's measurements: a JSONL file, a plot of it, and wandb if asked."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from eagle import files
+from eagle.errors import EagleError, first_line
+
+
+class Metrics:
+    def __init__(self, folder: Path, step: int, project: str | None, config: dict[str, Any]) -> None:
+        """Forgets what a killed run recorded after `step`, since those steps will be taken again."""
+        self.folder, self.path = folder, folder / "metrics.jsonl"
+        lines = self.path.read_text().splitlines() if self.path.exists() else []
+        self.records = [record for line in lines if line.endswith("}") and (record := json.loads(line))["step"] <= step]
+        files.write_text(self.path, "".join(json.dumps(record) + "\n" for record in self.records))
+        self.wandb = _start_wandb(folder, project, config) if project else None
+
+    def log(self, step: int, **values: Any) -> None:
+        self.records.append({"step": step, **values})
+        with self.path.open("a") as file:
+            file.write(json.dumps(self.records[-1]) + "\n")
+        if self.wandb:
+            depths = {
+                f"acceptance_at_{depth}": share for depth, share in enumerate(values.pop("acceptance_by_depth", ()), 1)
+            }
+            self.wandb.log(values | depths, step=step)
+
+    def plot(self) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(12, 3.4), layout="constrained")
+        titles = {
+            "loss": "Training loss",
+            "acceptance_by_depth": "Held-out drafts accepted, by depth",
+            "acceptance_length": "Held-out acceptance length, chain of 3",
+        }
+        for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+            records = [record for record in self.records if record.get(name) is not None]
+            lines = axes.plot([r["step"] for r in records], [r[name] for r in records], "-" if name == "loss" else "o-")
+            if len(lines) > 1:
+                axes.legend(lines, [f"depth {depth + 1}" for depth in range(len(lines))])
+            axes.set(title=title, xlabel="step", yscale="log" if name == "loss" and records else "linear")
+        with files.atomic(self.folder / "curves.png") as temporary:
+            figure.savefig(temporary, format="png")
+
+    def close(self) -> None:
+        self.plot()
+        if self.wandb:
+            self.wandb.finish()
+
+
+def _start_wandb(folder: Path, project: str, config: dict[str, Any]) -> Any:
+    try:
+        import wandb
+    except ImportError as error:
+        raise EagleError("wandb= needs the wandb package: pip install wandb") from error
+    try:
+        return wandb.init(project=project, dir=folder, config=config, name=folder.resolve().name)
+    except wandb.Error as error:
+        raise EagleError(
+            f"wandb did not start ({first_line(error)}). Run wandb login, or set WANDB_MODE=offline."
+        ) from error

@@ -1,0 +1,103 @@
+"""The loss: match the target's next-token distribution, and its final state, at every unrolled step."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from eagle.head.module import Head
+from eagle.head.unroll import Packed, unroll
+from eagle.settings import Recipe
+from eagle.target.readout import Readout
+
+
+class Objective(nn.Module):
+    """The head with all that is frozen around it. This is the module that DDP, DeepSpeed or FSDP wraps.
+
+    `scales` divides each input channel, which puts taps of very different sizes on one footing for the optimiser.
+    `portable` folds it into `fc`, so that no other tool needs to know.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        embedding: Tensor,
+        teacher: Readout,
+        scales: Tensor,
+        recipe: Recipe,
+        dtype: torch.dtype,
+        recompute: bool,
+    ) -> None:
+        super().__init__()
+        self.head, self.embedding, self.scales, self.recipe = head, embedding, scales, recipe
+        self.dtype, self.recompute = dtype, recompute
+        rows = teacher.weight[head.vocabulary().to(teacher.weight.device)] if head.third else teacher.weight
+        self.teacher = replace(teacher, weight=rows.to(embedding.device, dtype))
+
+    def forward(self, batch: Packed) -> Tensor:
+        """The loss, summed over the batch's trained positions."""
+        recipe, device = self.recipe, batch.ids.device
+        with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
+            outputs = unroll(
+                self.head,
+                self.embedding,
+                replace(batch, features=batch.features / self.scales),
+                recipe.unroll,
+                self.recompute,
+            )
+        # Line the steps up by label, so that the teacher is computed once for all of them.
+        outputs = torch.stack([output.roll(step, 0) for step, output in enumerate(outputs)])
+        weights = torch.stack([(batch.reach > k).roll(k) * recipe.unroll_decay**k for k in range(recipe.unroll)])
+        lm_head = self.head.lm_head.weight if self.head.third else self.teacher.weight
+        loss = recipe.token_weight * SoftCrossEntropy.apply(
+            outputs, lm_head, weights, batch.final, self.teacher, recipe.teacher_temperature
+        )
+        if recipe.feature_weight:
+            distance = F.smooth_l1_loss(outputs.float(), batch.final.float().expand_as(outputs), reduction="none")
+            loss = loss + recipe.feature_weight * (distance.mean(2) * weights).sum()
+        return loss
+
+    def portable(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The head's own tensors, from this module's whole state."""
+        tensors = {name.removeprefix("head."): tensor.detach().cpu().clone() for name, tensor in state.items()}
+        if self.head.third:
+            tensors["fc.weight"] /= self.scales.cpu()
+        return tensors
+
+
+class SoftCrossEntropy(torch.autograd.Function):
+    """Takes its gradient in the forward pass, a chunk at a time, so the logits of a whole batch never exist."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, outputs: Tensor, lm_head: Tensor, weights: Tensor, final: Tensor, teacher: Readout, temperature: float
+    ) -> Tensor:
+        """outputs [steps, n, width], lm_head [draft vocab, width], weights [steps, n], final [n, width]"""
+        matrix = lm_head.to(teacher.weight.dtype)
+        size = max(((1 << 21) if outputs.device.type == "cpu" else (1 << 26)) // (len(outputs) * len(matrix)), 32)
+        loss, to_outputs = outputs.new_zeros((), dtype=torch.float32), torch.empty_like(outputs)
+        to_lm_head = torch.zeros_like(lm_head) if ctx.needs_input_grad[1] else None
+        for start in range(0, outputs.shape[1], size):
+            chunk = slice(start, start + size)
+            states, weight = outputs[:, chunk].to(matrix.dtype).contiguous(), weights[:, chunk, None]
+            wanted = teacher(final[chunk]).div_(temperature).softmax(-1)
+            log_found = (states @ matrix.T).log_softmax(-1, dtype=torch.float32)
+            loss -= ((log_found * wanted).sum(-1, keepdim=True) * weight).sum()
+            to_logits = log_found.exp_().sub_(wanted).to(matrix.dtype)
+            to_outputs[:, chunk] = to_logits @ matrix * weight
+            if to_lm_head is not None:
+                to_lm_head += to_logits.flatten(0, 1).T @ (states * weight).flatten(0, 1).to(matrix.dtype)
+        ctx.gradients = to_outputs, to_lm_head
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return (
+            *(None if gradient is None else gradient * upstream for gradient in ctx.gradients),
+            None,
+            None,
+            None,
+            None,
+        )

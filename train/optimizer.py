@@ -1,0 +1,63 @@
+"""Muon for the layer's matrices and AdamW for the rest, as one optimiser.
+
+torch.optim.Muon takes matrices alone, and always orthogonalises in bf16, which most CPUs emulate at a fifth of the speed.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from eagle.settings import Recipe
+
+BETAS = (0.9, 0.95)
+MOMENTUM = 0.9
+
+
+def make_optimizer(model: nn.Module, recipe: Recipe, muon: bool, dtype: torch.dtype) -> torch.optim.Optimizer:
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    matrices = [name for name, parameter in trained.items() if parameter.ndim == 2 and "lm_head" not in name]
+    groups = [
+        {"params": [trained[name] for name in matrices], "weight_decay": recipe.weight_decay, "muon": muon},
+        {"params": [p for name, p in trained.items() if name not in matrices], "weight_decay": 0.0, "muon": False},
+    ]
+    return Muon(groups, recipe.lr, dtype) if muon else torch.optim.AdamW(groups, recipe.lr, BETAS)
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, groups: list[dict], lr: float, dtype: torch.dtype) -> None:
+        super().__init__(groups, {"lr": lr})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Callable | None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    update = (self._muon if group["muon"] else self._adam)(parameter.grad, self.state[parameter])
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
+
+    def _muon(self, gradient: Tensor, state: dict) -> Tensor:
+        momentum = state.setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 1 - MOMENTUM)
+        update = gradient.lerp(momentum, MOMENTUM)  # Nesterov
+        if isinstance(update, DTensor):  # under FSDP a rank holds some rows, and this needs the whole matrix
+            whole = orthogonalise(update.full_tensor(), self.dtype)
+            return distribute_tensor(whole, update.device_mesh, update.placements, src_data_rank=None)
+        return orthogonalise(update, self.dtype)
+
+    def _adam(self, gradient: Tensor, state: dict) -> Tensor:
+        step = float(state.setdefault("step", torch.zeros(())).add_(1))
+        mean = state.setdefault("mean", torch.zeros_like(gradient)).lerp_(gradient, 1 - BETAS[0])
+        square = state.setdefault("square", torch.zeros_like(gradient)).lerp_(gradient.square(), 1 - BETAS[1])
+        return mean / (1 - BETAS[0] ** step) / ((square / (1 - BETAS[1] ** step)).sqrt() + 1e-8)
+
+
+def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Newton-Schulz steps take all singular values near one. The result is scaled to the size of an AdamW update."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = ((matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-12)).to(dtype).contiguous()
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.T if tall else x).to(matrix.dtype) * 0.2 * max(matrix.shape) ** 0.5

@@ -1,0 +1,44 @@
+"""`run.json`: the resolved settings of a run, which a resumed run must repeat."""
+
+import hashlib
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from eagle import files
+from eagle.evaluate.machine import versions
+from eagle.settings import TrainSettings
+from train.corpus import Corpus
+
+FORMAT_VERSION = 1
+_DECIDE_WEIGHTS = ("epochs", "max_steps", "max_minutes", "batch_tokens", "seed", "warm_start")
+
+
+def resolved(settings: TrainSettings) -> dict[str, Any]:
+    """Without the one option that may hold a secret."""
+    return asdict(settings) | {"server": settings.server and re.sub(r"//[^/]*@|\?.*", "", settings.server)}
+
+
+def open_run(settings: TrainSettings, corpus: Corpus, write: bool) -> None:
+    path = Path(settings.out, "run.json")
+    rows = hashlib.sha256(
+        repr((corpus.lengths, corpus.token_counts.tolist(), corpus.manifest.taps)).encode()
+    ).hexdigest()[:16]
+    decisive = {name: getattr(settings, name) for name in _DECIDE_WEIGHTS} | {
+        "rows": rows,
+        "target weights": corpus.manifest.fingerprint.weights[:16],
+    }
+    for group in ("arch", "recipe"):
+        decisive |= {f"{group}.{name}": value for name, value in asdict(getattr(settings, group)).items()}
+    if path.exists():
+        files.require_same_settings(path.parent, files.read_json(path, FORMAT_VERSION)["decisive"], decisive)
+        return
+    files.require_unused(path.with_name("head"))
+    if write:
+        record = {
+            "settings": resolved(settings),
+            "decisive": decisive,
+            "fingerprint": asdict(corpus.manifest.fingerprint),
+        }
+        files.write_json(path, {"format_version": FORMAT_VERSION, **record, "versions": versions()})
