@@ -1,17 +1,18 @@
 """`eagle.load`: a target and its drafters, refused unless they belong together."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from eagle.decode.costs import Costs
 from eagle.decode.networks import HeadNetwork, ModelNetwork, Network
-from eagle.errors import EagleError, MismatchError
+from eagle.errors import EagleError
 from eagle.head.folder import Binding, load_head
 from eagle.head.module import Head
 from eagle.model import Model
+from eagle.pairing import open_target, require_draft_model
 from eagle.settings import DRAFTERS, CheckSettings
 from eagle.target.forward import Target
 from eagle.target.source import Source
@@ -61,47 +62,6 @@ def require_drafter(drafter: str, head: Any, draft_model: Any) -> None:
         raise EagleError("drafter=model needs draft_model=, a smaller model with the same tokenizer.")
     if drafter == "auto" and head is not None and draft_model is not None:
         raise EagleError("Both a head and a draft_model were given. Choose with drafter=head or drafter=model.")
-
-
-def open_target(
-    head: Any, target: Any, tokenizer: Any = None, trust_remote_code: bool = False, revision: str | None = None
-) -> tuple[Source, Head | None, Binding | None]:
-    """Checks the head against the target without loading the target's weights into memory."""
-    if head is None:
-        if target is None:
-            raise EagleError("Nothing to load: give a head, or target= for drafting without one.")
-        return Source(target, tokenizer, trust_remote_code, revision), None, None
-    module, binding = load_head(head)
-    if target is None and os.path.isabs(binding.target) and not os.path.isdir(binding.target):
-        raise EagleError(
-            f"This head was trained for the model in {binding.target}, which is not there now. Say where it is: target=..."
-        )
-    if tokenizer is None and isinstance(target, torch.nn.Module) and not target.name_or_path:
-        tokenizer = Source(binding.target, trust_remote_code=trust_remote_code).tokenizer
-    source = Source(binding.target if target is None else target, tokenizer, trust_remote_code, revision)
-    binding.require(source)
-    return source, module, binding
-
-
-def require_draft_model(source: Source, draft: Source) -> None:
-    """A draft model must read and write the target's token ids, and be another model."""
-    config = draft.config
-    mine, theirs = (side.tokenizer.get_vocab() if side.has_tokenizer else {} for side in (source, draft))
-    shared = min(len(mine), len(theirs))  # one may have a few more special tokens at the end
-    by_id = {index: token for token, index in theirs.items()}
-    different = sum(by_id.get(index) != token for token, index in mine.items() if index < shared)
-    sizes = source.config.get_text_config().vocab_size, config.get_text_config().vocab_size
-    if different > shared // 100 or (not shared and sizes[0] != sizes[1]):
-        raise MismatchError(
-            f"{draft.name} has another tokenizer than {source.name} ({different:,} of {shared:,} token ids mean something else; "
-            f"vocabularies of {sizes[1]:,} and {sizes[0]:,}). Choose a smaller model of the same family, or drafter=ngram."
-        )
-    if draft.model is source.model and (
-        draft.model is not None or draft.name == source.name or source.same_weights(draft)
-    ):
-        raise MismatchError(
-            f"{draft.name} is the target itself, so drafting would cost as much as decoding. Choose a smaller model."
-        )
 
 
 @dataclass
@@ -157,6 +117,11 @@ class Parts:
             compile,
             settings.trust_remote_code,
         )
+
+    def with_head(self, name: str) -> "Parts":
+        head, binding = load_head(name)
+        binding.require(self.source)
+        return replace(self, head=head, binding=binding, name=name)
 
     def model(self, drafter: str, chain: int | None = None) -> Model:
         network: Network | None = None

@@ -2,8 +2,12 @@
 
 import os
 import sys
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from tqdm import tqdm
+
+T = TypeVar("T")
 
 
 def _leads() -> bool:
@@ -30,3 +34,12 @@ def bar(title: str, total: float | None, unit: str, done: float = 0) -> tqdm:
         dynamic_ncols=True,
         disable=not _leads(),
     )
+
+
+def each(title: str, items: Sequence[T], unit: str) -> Iterator[T]:
+    """The items, under a bar that goes away afterwards."""
+    with bar(title, len(items), unit) as shown:
+        shown.leave = False
+        for item in items:
+            yield item
+            shown.update()

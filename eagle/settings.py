@@ -150,6 +150,10 @@ class DecodeSettings(CheckSettings):
     temperature: float
     seed: int
 
+    def generate_options(self) -> dict[str, Any]:
+        sampling = {"temperature": self.temperature} if self.temperature else {}
+        return {"max_new_tokens": self.max_new_tokens, "do_sample": bool(sampling), **sampling}
+
 
 @dataclass
 class GenerateSettings(DecodeSettings):

@@ -1,10 +1,11 @@
 """What every entry point shares: help, options, and a user's mistake as a short message."""
 
 import errno
-import importlib
 import logging
 import os
+import pkgutil
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -30,8 +31,8 @@ def wants_help(arguments: Sequence[str]) -> bool:
     return "--help" in arguments or "-h" in arguments
 
 
-def run_stage(command: str, module: str, arguments: Sequence[str] | None = None) -> None:
-    """Calls `module.main` with the command's settings. The module, and torch with it, loads only once they are sound."""
+def run_command(command: str, function: str, arguments: Sequence[str] | None = None) -> None:
+    """Calls `module:function` with the settings. The module, and torch with it, loads only once they are sound."""
     arguments = sys.argv[1:] if arguments is None else arguments
     with plain_errors():
         if wants_help(arguments):
@@ -43,7 +44,8 @@ def run_stage(command: str, module: str, arguments: Sequence[str] | None = None)
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         for noisy in ("torchao", "torch.utils._pytree"):  # they log at import, about kernels for other machines
             logging.getLogger(noisy).addFilter(lambda record: record.levelno >= logging.ERROR)
-        importlib.import_module(module).main(parsed)
+        warnings.showwarning = lambda message, *_: print(f"Warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+        pkgutil.resolve_name(function)(parsed)
 
 
 @contextmanager

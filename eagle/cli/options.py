@@ -93,7 +93,7 @@ def unknown_option(command: str, argument: str, known: Sequence[str]) -> EagleEr
 def describe(command: str, seen: set[str] | None = None) -> str:
     """The command's config files are its help: every option, its default, and the comment beside it."""
     text = (CONFIGS / f"{command}.yaml").read_text()
-    top, seen = seen is None, set() if seen is None else seen
+    top, seen = seen is None, {"features"} if command == "run" else set() if seen is None else seen
     lines = []
     for line in text.splitlines():
         if top and line.startswith("#"):

@@ -6,11 +6,12 @@ import numpy as np
 
 from eagle.target.forward import Target
 
+REPEATS = 4
 HOST_SECONDS = 2e-5  # for each node, in Python
 
 
 class Costs:
-    def __init__(self, target: Target, repeats: int = 4) -> None:
+    def __init__(self, target: Target, largest: int = 256) -> None:
         cache = target.new_cache(1)
         target.prefill([[0] * min(32, target.limit // 2)], cache)
 
@@ -27,10 +28,10 @@ class Costs:
             for _ in range(3 if target.static else size == 1):
                 seconds(size)  # the first passes allocate, or compile
             best[size] = seconds(size)
-            if size >= 16 and best[size] > 3 * min(best.values()):
+            if size >= largest or (size >= 16 and best[size] > 3 * min(best.values())):
                 break
         deadline = time.perf_counter() + 3
-        for _ in range(repeats - 1):
+        for _ in range(REPEATS - 1):
             if time.perf_counter() < deadline:
                 best = {size: min(before, seconds(size)) for size, before in best.items()}
         self.sizes = np.array(list(best))
@@ -43,3 +44,8 @@ class Costs:
     def of(self, tokens: np.ndarray, context: int) -> np.ndarray:
         beyond = np.maximum(tokens - self.sizes[-1], 0)
         return np.interp(tokens, self.sizes, self.seconds) + self.slope * (beyond + tokens * context * self.attention)
+
+    def growth(self, rows: int, tokens: int) -> float:
+        """The cost of so many tokens in each row, in passes of one."""
+        one, several = self.of(np.array([rows, rows * tokens]), context=128)
+        return float(several / one)

@@ -1,12 +1,15 @@
 """A head on disk: `config.json` and `model.safetensors`, as other tools read them, and `eagle.json` beside them."""
 
+import contextlib
+import hashlib
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
@@ -64,8 +67,13 @@ def write_checkpoint(folder: Path, config: dict[str, Any], tensors: dict[str, Te
     )
 
 
-def locate(name: str | os.PathLike, patterns: tuple[str, ...] = (CONFIG, WEIGHTS, BINDING)) -> Path:
-    """A folder, or `user/name` on the Hub, with `@revision` if wanted. No file that could hold code is fetched."""
+def head_digest(name: str | os.PathLike) -> str:
+    with (locate(name) / WEIGHTS).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def locate(name: str | os.PathLike, wanted: tuple[str, ...] = (CONFIG, WEIGHTS, BINDING)) -> Path:
+    """A folder, or `user/name` on the Hub, with `@revision` if wanted. Only the `wanted` files are fetched."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path / "head" if not (path / CONFIG).exists() and (path / "head" / CONFIG).exists() else path
@@ -73,11 +81,16 @@ def locate(name: str | os.PathLike, patterns: tuple[str, ...] = (CONFIG, WEIGHTS
     if path.exists() or repo.count("/") != 1 or repo.startswith(("/", ".", "~")):
         raise EagleError(f"There is no head at {name}: expected a folder with {CONFIG} and {WEIGHTS}, or a Hub id.")
     try:
-        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=list(patterns)))
+        folder = Path(hf_hub_download(repo, CONFIG, revision=revision or None)).parent
+        for file in wanted[1:]:
+            with contextlib.suppress(RemoteEntryNotFoundError):  # whoever reads the folder says what is missing
+                if Path(hf_hub_download(repo, file, revision=revision or None)).parent != folder:
+                    raise OSError("it changed during the download; try again")
     except (OSError, ValueError) as error:
         raise EagleError(
             f"{name} is neither a folder here nor a head that you can download ({first_line(error)})."
         ) from error
+    return folder
 
 
 def load_head(name: str | os.PathLike) -> tuple[Head, Binding]:

@@ -1,0 +1,92 @@
+"""Uploads a head to the Hugging Face Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+
+from eagle import files
+from eagle.errors import EagleError, first_line
+from eagle.head.folder import BINDING, CONFIG, WEIGHTS, head_digest, load_head, locate
+from eagle.publish.card import model_card
+from eagle.target.source import Source
+
+
+def require_token(token: str | None = None) -> str:
+    if token := token or get_token():
+        return token
+    raise EagleError("Pushing needs a Hugging Face token with write access. Run hf auth login, or set HF_TOKEN.")
+
+
+def push(
+    head: str | os.PathLike,
+    repo: str,
+    private: bool = False,
+    revision: str | None = None,
+    token: str | None = None,
+    report: str | None = None,
+    base_model: str | None = None,
+) -> str:
+    """One commit, whose address is returned. The local head is only read."""
+    folder = locate(head)
+    module, binding = load_head(folder)
+    token = require_token(token)
+    if base_model:
+        binding.require(Source(base_model))
+    target = base_model or binding.target
+    on_hub = not (os.path.isabs(target) or os.path.isdir(target))
+    target = target if on_hub else Path(target).name  # a local path is nobody else's business
+    adoption = binding.adoption and {key: value for key, value in binding.adoption.items() if key != "warnings"}
+    saved = files.read_json(folder / BINDING) | {"target": target, "adoption": adoption}
+    card = model_card(module.config, binding, repo, revision, target, on_hub, _results(folder, report))
+    contents: dict[str, Any] = {CONFIG: folder / CONFIG, WEIGHTS: folder / WEIGHTS}
+    contents |= {BINDING: json.dumps(saved, indent=2).encode(), "README.md": card.encode()}
+    api = HfApi(token=token)
+    try:
+        repo = _create(api, repo, private)
+        if revision not in (None, "main"):
+            api.create_branch(repo, branch=str(revision), exist_ok=True)
+        operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
+        return api.create_commit(
+            repo, operations, commit_message=f"Add an EAGLE head for {target}", revision=revision
+        ).commit_url
+    except EagleError:
+        raise
+    except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
+        detail = getattr(error, "server_message", None) or first_line(error)
+        raise EagleError(
+            f"The upload to {repo} failed ({detail.replace(token, '...')}). The local head is untouched. "
+            "Check the name, the connection, and that the token may write there."
+        ) from error
+
+
+def _create(api: HfApi, repo: str, private: bool) -> str:
+    """Returns the full name, which has the user's in front if it had none."""
+    try:
+        created = api.create_repo(repo, private=private, exist_ok=not private)
+    except HfHubHTTPError as error:
+        if not private or error.response.status_code != 409:
+            raise
+        if not api.model_info(repo).private:
+            raise EagleError(
+                f"{repo} already exists and is public, but private was asked for. Choose another name."
+            ) from error
+        return repo
+    return repo if "/" in repo else created.repo_id
+
+
+def _results(folder: Path, report: str | None) -> dict[str, Any] | None:
+    """The report that was named, or the one that `eagle run` left beside the head. It must be of this very head."""
+    path = Path(report) if report else folder.parent / "eval"
+    path = path / "report.json" if path.is_dir() else path
+    if not report and not path.is_file():
+        return None
+    results = files.read_json(path)
+    if results.get("head", {}).get("digest") == head_digest(folder):
+        return results
+    if report:
+        raise EagleError(f"{path} was measured on another head. Run eagle eval on this one, or leave out report=.")
+    return None

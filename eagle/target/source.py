@@ -104,27 +104,23 @@ class Source:
         found = fingerprint(self.config, self.tokenizer, weights="")
         if expected and "architecture" in expected.differences(found):
             return found
-        if self.model is None:
-            return replace(found, weights=weights.digest_files(self._files))
-        digest = (
-            "quantised" if getattr(self.model, "is_quantized", False) else weights.digest(weights.in_memory(self.model))
-        )
-        if expected and digest != expected.weights and self._loaded_from(expected.weights):
+        digest = self._digest()
+        if expected and self.model is not None and digest != expected.weights and self._loaded_from(expected.weights):
             digest = expected.weights
         return replace(found, weights=digest)
 
     def same_weights(self, other: "Source") -> bool:
-        mine = (
-            fingerprint(self.config, self.tokenizer, weights="") if self.has_tokenizer and other.has_tokenizer else None
-        )
-        return (
-            mine is not None
-            and other.fingerprint(mine).weights != ""
-            and other.fingerprint().weights == self.fingerprint().weights
-        )
+        """Nothing is hashed for models of different shapes."""
+        if self.model is not None and self.model is other.model:
+            return True
+        sizes = [
+            (c.hidden_size, c.num_hidden_layers) for c in (side.config.get_text_config() for side in (self, other))
+        ]
+        return sizes[0] == sizes[1] and self._digest() == other._digest()
 
     def load(self, device: str | torch.device | None = None, dtype: Any = None, **options: Any) -> Any:
         """The model itself. `options` go to `from_pretrained`."""
+        _ = self.config  # refuses a model that cannot be a target, before its weights are fetched
         if self.model is not None:
             if given := [
                 key for key, value in {"device": device, "dtype": dtype, **options}.items() if value is not None
@@ -132,15 +128,13 @@ class Source:
                 raise EagleError(
                     f"{', '.join(given)} cannot apply to a model that is already loaded. Pass its name instead."
                 )
-            return self.config and self.model
+            return self.model
         device = pick_device(device)
         options = {"device_map": device, **self._options, **options, "dtype": pick_dtype(dtype, device)}
         if options["device_map"] == torch.device("cpu"):
             del options["device_map"]
         with self._reading("weights"):
-            model, report = self.config and AutoModelForCausalLM.from_pretrained(
-                self.name, output_loading_info=True, **options
-            )
+            model, report = AutoModelForCausalLM.from_pretrained(self.name, output_loading_info=True, **options)
         if report["missing_keys"]:
             raise EagleError(
                 f"{self.name} lacks weights that would be left random: {', '.join(sorted(report['missing_keys'])[:5])}"
@@ -162,6 +156,13 @@ class Source:
             return stored[embedding](), stored[readout]()
         model = self.load("cpu", "auto")  # the checkpoint uses names that only transformers can translate
         return model.get_input_embeddings().weight.detach(), model.get_output_embeddings().weight.detach()
+
+    def _digest(self) -> str:
+        if self.model is None:
+            return weights.digest_files(self._files)
+        if getattr(self.model, "is_quantized", False):
+            return f"quantised {id(self.model)}"  # its values are in the quantiser's own format
+        return weights.digest(weights.in_memory(self.model))
 
     def _loaded_from(self, digest: str) -> bool:
         try:

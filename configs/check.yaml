@@ -1,0 +1,11 @@
+# Does this head, or draft model, fit this target? If not, it says why and exits with 1.
+#
+#   eagle check head=runs/mine/head target=my/model
+#   eagle check target=HuggingFaceTB/SmolLM2-1.7B-Instruct draft_model=HuggingFaceTB/SmolLM2-135M-Instruct
+#
+defaults:
+  - target
+  - _self_
+
+head: null  # A folder, or a Hub id as user/name or user/name@revision.
+draft_model: null  # A smaller model with the same tokenizer, to draft in place of a head.

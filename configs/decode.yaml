@@ -1,0 +1,9 @@
+defaults:
+  - check
+  - _self_
+
+drafter: auto  # head, model, ngram, none, or auto for the head or draft model together with n-grams.
+compile: false  # Verify under torch.compile, with fixed shapes. For GPUs.
+max_new_tokens: 256  # The longest answer.
+temperature: 0.0  # Zero is greedy.
+seed: 0  # One seed gives one text, with any drafter.

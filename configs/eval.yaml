@@ -1,0 +1,18 @@
+# Times a head against plain decoding and transformers, and writes out/report.md and report.json. Run again, it resumes.
+#
+#   eagle eval head=runs/mine/head questions=mt_bench.jsonl out=runs/mine/mt-bench
+#
+defaults:
+  - decode
+  - _self_
+
+out: ???  # The folder for the report.
+questions: []  # MT-bench or Spec-Bench files, or any that capture reads. Default: a small set that ships with the package.
+split: train  # Of a Hub data set, or of a folder that is divided into splits.
+columns: {}  # Where a part is, if it is not found, as in columns.prompt=Q.
+limit: null  # Questions, taken from each category in turn. Default: all.
+turns: null  # Of each question. Default: all.
+max_new_tokens: 128  # The longest answer.
+batch_size: 1  # Questions answered at once.
+compare: []  # Another head for the same target, to time beside this one. Repeat it for more.
+breakdown: true  # Also time n-gram lookup and the head on their own.

@@ -1,0 +1,11 @@
+# Writes a head in another tool's format, and prints the command that serves it.
+#
+#   eagle export head=runs/mine/head format=vllm out=heads/vllm
+#
+defaults:
+  - target
+  - _self_
+
+head: ???  # A folder or a Hub id.
+format: ???  # vllm, sglang, speculators or official.
+out: ???  # The folder to write.

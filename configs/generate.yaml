@@ -1,0 +1,10 @@
+# Streams the answer to a prompt. On a terminal, the tokens that a draft foresaw are yellow.
+#
+#   eagle generate head=runs/mine/head "Why is the sky blue?"
+#
+defaults:
+  - decode
+  - _self_
+
+prompt: ???  # The question. It can stand alone, without prompt=.
+system: null  # A system prompt.

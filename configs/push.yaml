@@ -1,0 +1,10 @@
+# Uploads a head to the Hugging Face Hub with a model card, in one commit. Log in first: hf auth login
+#
+#   eagle push head=runs/mine/head repo=user/name
+#
+head: ???  # The head's folder.
+repo: ???  # user/name
+private: false  # Create the repository as private.
+revision: null  # A branch. Default: main.
+report: null  # An evaluation to quote in the card. Default: the one beside the head.
+base_model: null  # The target's Hub id, if the head was trained from a local copy. It is checked.

@@ -1,0 +1,23 @@
+"""`eagle generate`"""
+
+import sys
+
+from eagle import progress
+from eagle.cli import terminal
+from eagle.cli.streaming import Answer
+from eagle.loading import Parts
+from eagle.settings import GenerateSettings
+
+
+def main(settings: GenerateSettings) -> None:
+    messages = [{"role": "system", "content": settings.system}] if settings.system else []
+    model = Parts.of(settings).model(settings.drafter)
+    answer = Answer(model, [*messages, {"role": "user", "content": settings.prompt}], settings)
+    colour = terminal.coloured()
+    while not answer.finished:
+        for text, drafted in answer.advance():
+            print(
+                terminal.paint(text, drafted and colour) if colour or sys.stdout.isatty() else text, end="", flush=True
+            )
+    print(flush=True)
+    progress.say(answer.summary() + (". Yellow tokens were drafted." if colour else "."))

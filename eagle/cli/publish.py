@@ -1,0 +1,31 @@
+"""`eagle export`, `eagle adopt` and `eagle push`"""
+
+from pathlib import Path
+
+from eagle.publish import adoption, engines, hub
+from eagle.settings import AdoptSettings, ExportSettings, PushSettings
+
+
+def export(settings: ExportSettings) -> None:
+    command = engines.export(
+        settings.head, settings.format, Path(settings.out), settings.target, settings.trust_remote_code
+    )
+    print(f"The head is in {settings.out}. To serve it:\n\n{command}")
+
+
+def adopt(settings: AdoptSettings) -> None:
+    print(adoption.adopt(settings))
+
+
+def push(settings: PushSettings) -> None:
+    print(
+        hub.push(
+            settings.head,
+            settings.repo,
+            settings.private,
+            settings.revision,
+            None,
+            settings.report,
+            settings.base_model,
+        )
+    )

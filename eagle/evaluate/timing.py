@@ -1,0 +1,92 @@
+"""Contenders that answer the same prompts in turn, and are timed doing it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagle.model import Model
+
+
+@dataclass
+class Timed:
+    """One contender's answers to one batch."""
+
+    answers: list[list[int]]
+    seconds: float
+    first_token: float  # seconds
+    steps: list[list[int]] = field(
+        default_factory=list
+    )  # for each row, the tokens that each pass gave; the prompt's first
+
+
+Contender = Callable[[Sequence[list[int]], dict[str, Any]], Timed]  # takes prompts, and the options of generate
+
+
+def padded(prompts: Sequence[list[int]], pad: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    width = max(map(len, prompts))
+    ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    return ids, torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+
+
+def ours(model: Model, seed: int = 0, draft_temperature: float | None = None) -> Contender:
+    def answer(prompts: Sequence[list[int]], options: dict[str, Any]) -> Timed:
+        ids, mask = padded(prompts, options["pad_token_id"], model.device)
+        start, first = time.perf_counter(), 0.0
+        batch, passes = model._start(model._prepare(ids, options | {"attention_mask": mask}), seed, draft_temperature)
+        for _ in passes:
+            first = first or time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        return Timed([row.answer for row in batch.all], seconds, first, [_steps(row.drafted) for row in batch.all])
+
+    return answer
+
+
+def stock(model: Any, seed: int = 0, **extra: Any) -> Contender:
+    """Transformers' own `generate`, on the model as it was loaded."""
+
+    def answer(prompts: Sequence[list[int]], options: dict[str, Any]) -> Timed:
+        ids, mask = padded(prompts, options["pad_token_id"], model.device)
+        torch.manual_seed(seed)
+        clock, start = _Clock(), time.perf_counter()
+        output = model.generate(
+            ids, attention_mask=mask, streamer=clock, return_dict_in_generate=False, **options, **extra
+        )
+        rows = output[:, ids.shape[1] :].tolist()
+        seconds, stops = time.perf_counter() - start, options["eos_token_id"] or ()
+        answers = [row[: next((i + 1 for i, token in enumerate(row) if token in stops), None)] for row in rows]
+        return Timed(answers, seconds, clock.times[1] - start, [[1] * len(answer) for answer in answers])
+
+    return answer
+
+
+def race(
+    contenders: Mapping[str, Contender], prompts: Sequence[list[int]], options: dict[str, Any], number: int
+) -> dict[str, Timed]:
+    """The order rotates with `number`, so that a machine whose speed drifts favours nobody."""
+    names = list(contenders)
+    start = number % len(names)
+    results = {name: contenders[name](prompts, options) for name in names[start:] + names[:start]}
+    return {name: results[name] for name in names}
+
+
+def _steps(drafted: list[bool]) -> list[int]:
+    """Each pass ends on a token that no draft foresaw, or with the answer."""
+    ends = [i + 1 for i, flag in enumerate(drafted) if not flag or i + 1 == len(drafted)]
+    return [end - start for start, end in zip([0, *ends], ends, strict=False)]
+
+
+class _Clock:
+    """A streamer. The first thing that it is given is the prompt."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass

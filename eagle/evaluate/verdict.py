@@ -1,0 +1,62 @@
+"""Is the head any good, and if not, why? Each cause rests on one measurement, which its sentence quotes."""
+
+from typing import Any
+
+GOOD_SPEEDUP = 1.15
+USELESS, WELL_TRAINED = 0.15, 0.5  # shares of first drafts accepted
+SHIFT = 0.6  # of the share in training, below which the prompts are of another kind
+LOW_COVERAGE = 0.85
+COSTLY = 1.6  # passes of one token, for a pass of four
+
+
+def verdict(report: dict[str, Any]) -> dict[str, Any]:
+    head, speedup = report.get("head"), report["speedup"]
+    causes = (_of_head(head) if head else {}) | _of_device(report["verification_cost"], report["setup"]["batch_size"])
+    useless = bool(head and head["acceptance_by_depth"][0] < USELESS)
+    speeds = f"{speedup:.2f}x plain decoding, and {report['speedup_vs_transformers']:.2f}x transformers"
+    if report["beyond_near_tie"]:
+        grade, summary = "wrong", f"Wrong: {len(report['beyond_near_tie'])} answers differ by more than a near-tie."
+    elif useless:
+        grade, summary = "poor", f"Poor: the head adds next to nothing. Decoding runs at {speeds}."
+    elif speedup < GOOD_SPEEDUP:
+        grade, summary = "poor", f"Poor: {speeds}."
+        causes = causes or {
+            "few_drafts": f"A pass gives only {report['acceptance_length']:.2f} tokens on these questions."
+        }
+    else:
+        grade, summary = "good", f"Good: {speeds}."
+    return {"grade": grade, "summary": summary, "causes": causes}
+
+
+def _of_head(head: dict[str, Any]) -> dict[str, str]:
+    first, causes = head["acceptance_by_depth"][0], {}
+    trained = head["in_training"]["acceptance_by_depth"][0] if head["in_training"] else 0
+    if trained > USELESS and first < SHIFT * trained:
+        causes["unlike_training_data"] = (
+            f"These prompts are unlike the training data: {first:.0%} of first drafts are accepted, against {trained:.0%} "
+            "on the head's own held-out data. Train on prompts like these, with data=."
+        )
+    elif first < WELL_TRAINED:
+        causes["too_little_training"] = (
+            f"Too little training: {first:.0%} of first drafts are accepted, where a well-trained head passes "
+            f"{WELL_TRAINED:.0%}. Capture more with max_tokens=, and train for longer."
+        )
+    if head["coverage"] < LOW_COVERAGE:
+        causes["draft_vocabulary"] = (
+            f"The draft vocabulary covers only {head['coverage']:.0%} of the answers' tokens, and the others can never "
+            "be drafted. Train on more varied data, or raise recipe.draft_vocab."
+        )
+    return causes
+
+
+def _of_device(cost: float, batch_size: int) -> dict[str, str]:
+    if cost < COSTLY:
+        return {}
+    measured = f"verifying four tokens a row takes {cost:.1f} times as long as one"
+    if batch_size > 1:
+        return {
+            "batch_too_large": f"The batch is too large: at {batch_size} rows, {measured}. Drafts pay at smaller batches."
+        }
+    return {
+        "costly_verification": f"Verification is too costly on this device: {measured}. On a CPU, use unquantised float32."
+    }

@@ -1,0 +1,125 @@
+"""Binds a head to a target that it has no fingerprint for, if it is measured to work there."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from eagle import files, progress
+from eagle.conversations.reading import Data
+from eagle.errors import EagleError, MismatchError
+from eagle.evaluate import timing
+from eagle.evaluate.chains import chain_acceptance
+from eagle.evaluate.evaluation import generate_options
+from eagle.evaluate.questions import read_questions
+from eagle.head.acceptance import Acceptance
+from eagle.head.folder import Binding, save_head
+from eagle.model import Model
+from eagle.publish import foreign
+from eagle.settings import AdoptSettings
+from eagle.target.forward import Target
+from eagle.target.readout import dense
+from eagle.target.source import Source
+from eagle.target.template import Template
+from eagle.target.traits import default_taps
+
+Taps = tuple[int, ...]
+
+CHAIN = 3
+COLLAPSED, WEAK = 0.12, 0.22  # shares of first drafts accepted
+BETTER = 1.05  # how much better other taps must do to be called the right ones
+
+
+def adopt(settings: AdoptSettings) -> str:
+    """Returns what was measured, in words."""
+    if settings.target is None:
+        raise EagleError("target= is missing: name the model that the head is to draft for.")
+    files.require_unused(Path(settings.out))
+    source = Source(settings.target, trust_remote_code=settings.trust_remote_code)
+    config = source.config.get_text_config()
+    found = foreign.read(settings.head, config)
+    head, before = found.head, found.binding
+    taps, *rivals = _candidates(found, settings.taps, config.num_hidden_layers)
+    template = source.template(before and before.chat_template, before and before.template_args)
+    target = Target(source.load(settings.device, settings.dtype))
+    texts = _answers(target, template, settings)
+    measured = {
+        c: chain_acceptance(head, target, texts, CHAIN, c) for c in progress.each("Measuring", [taps, *rivals], "taps")
+    }
+    first, best = _first(measured[taps]), max(measured, key=lambda c: _first(measured[c]))
+    result = (
+        f"On {source.name}, {first:.0%} of this head's first drafts are accepted "
+        f"(acceptance length {measured[taps].length(CHAIN):.2f} as a chain of {CHAIN}, over {len(texts)} answers)."
+    )
+    warnings = []
+    if _first(measured[best]) > max(BETTER * first, COLLAPSED):
+        wrong = f"Its taps {list(taps)} look wrong: with {list(best)}, {_first(measured[best]):.0%} are."
+        if not settings.taps:
+            raise MismatchError(f"{result} {wrong} Nothing was written. Repeat with taps=[{','.join(map(str, best))}]")
+        warnings.append(wrong)
+    if first < COLLAPSED:
+        raise MismatchError(
+            f"{result} It does not work there, so nothing was written. {_causes(found, target, measured[taps])}"
+        )
+    if first < WEAK:
+        warnings.append(f"That is weak. {_causes(found, target, measured[taps])}")
+    head.config = replace(head.config, taps=taps)
+    adoption = {
+        "origin": found.origin,
+        "answers": len(texts),
+        "acceptance_length": measured[taps].length(CHAIN),
+        "acceptance_by_depth": measured[taps].by_depth(),
+        "warnings": warnings,
+    }
+    binding = Binding(
+        source.name, source.fingerprint(), template.text, template.arguments, before and before.training, adoption
+    )
+    save_head(Path(settings.out), head, binding)
+    return "\n".join(
+        [result, *(f"Warning: {warning}" for warning in warnings), f"A copy bound to it is in {settings.out}"]
+    )
+
+
+def _first(acceptance: Acceptance) -> float:
+    return acceptance.by_depth()[0]
+
+
+def _candidates(found: foreign.Foreign, given: list[int] | None, layers: int) -> list[Taps]:
+    """The taps to use, and then the usual mistakes: tools disagree by one on how to number them."""
+    declared = found.head.config.taps
+    if not found.head.third:
+        return [declared]
+    taps = tuple(given or declared)
+    if len(taps) != len(declared) or not all(0 <= tap < layers for tap in taps):
+        raise MismatchError(
+            f"The taps are {list(taps)}, but this head reads {len(declared)} layers of the target's 0 to {layers - 1}."
+        )
+    others = [declared, default_taps(layers), tuple(tap + 1 for tap in taps), tuple(tap - 1 for tap in taps)]
+    return list(dict.fromkeys([taps, *(c for c in others if len(c) == len(taps) and 0 <= min(c) <= max(c) < layers)]))
+
+
+def _answers(target: Target, template: Template, settings: AdoptSettings) -> list[tuple[list[int], list[int]]]:
+    questions = read_questions(Data(settings.questions) if settings.questions else None, settings.limit)
+    openings = (q.messages[: 1 + (q.messages[0]["role"] == "system")] for q in questions)
+    prompts = [
+        ids for messages in openings if len(ids := template.prompt(messages)) + settings.max_new_tokens <= target.limit
+    ]
+    if not prompts:
+        raise EagleError("No question leaves room for an answer in the target's context. Lower max_new_tokens.")
+    answer = timing.ours(Model(target, template))
+    options = generate_options(template, {"do_sample": False, "max_new_tokens": settings.max_new_tokens})
+    groups = [prompts[start : start + 16] for start in range(0, len(prompts), 16)]
+    answers = [text for group in progress.each("Answering", groups, "batch") for text in answer(group, options).answers]
+    return list(zip(prompts, answers, strict=True))
+
+
+def _causes(found: foreign.Foreign, target: Target, acceptance: Acceptance) -> str:
+    causes = ["It was trained for another model of the same shape, under another chat template, or too briefly."]
+    if found.head.third:
+        causes.append(
+            f"Its vocabulary map (d2t) is not the one it was trained with; it covers {acceptance.coverage:.0%} of the answers."
+        )
+        causes.append("It was trained on other layers: give them as taps=[a,b,c].")
+    if found.embedding is not None:
+        own = dense(target.model.get_input_embeddings()).float().cpu()
+        if found.embedding.shape != own.shape or (found.embedding.float() - own).norm() > 0.02 * own.norm():
+            causes.insert(0, "The embedding that it came with is not this target's.")
+    return "\n  - ".join(["Likely causes:", *causes])

@@ -1,0 +1,68 @@
+"""A head's model card."""
+
+from typing import Any
+
+import yaml
+
+from eagle.evaluate.documents import markdown_text
+from eagle.head.config import HeadConfig
+from eagle.head.folder import Binding
+from eagle.publish import engines
+
+
+def model_card(
+    config: HeadConfig,
+    binding: Binding,
+    repo: str,
+    revision: str | None,
+    target: str,
+    on_hub: bool,
+    results: dict[str, Any] | None,
+) -> str:
+    metadata = {"library_name": "eagle-heads", "tags": ["speculative-decoding", config.kind]}
+    metadata |= {"base_model": target} if on_hub else {}
+    name, fingerprint = f"{repo}@{revision}" if revision else repo, binding.fingerprint
+    where = "" if on_hub else ', target="path/to/the/model"'
+    parts = [
+        f"---\n{yaml.safe_dump(metadata)}---",
+        f"# {config.kind.upper().replace('EAGLE', 'EAGLE-')} draft head for {markdown_text(target)}",
+        "It guesses the model's next few tokens, so that the model writes the same text in fewer passes.",
+        "## Use",
+        f'```python\nimport eagle\n\nmodel = eagle.load("{name}"{where})\nprint(model.chat("Why is the sky blue?"))\n```',
+    ]
+    drafts = results["head"]["num_speculative_tokens"] if results else engines.DRAFTS
+    for engine, title in (("vllm", "vLLM"), ("sglang", "SGLang")):
+        if not engines.unsupported(config, binding, engine):
+            command = engines.serving_command(engine, config.kind, target, f"head-{engine}", drafts)
+            parts.append(
+                f"In {title}:\n\n```sh\neagle export head={name} format={engine} out=head-{engine}\n{command}\n```"
+            )
+    parts += [
+        "## Fingerprint",
+        "eagle-heads refuses to load this head for a model that differs in any of these.",
+        f"- Architecture: {fingerprint.model_type}\n- Weights: `{fingerprint.weights}`\n"
+        f"- Vocabulary: `{fingerprint.vocabulary}`\n- Chat template: as recorded in `eagle.json`",
+    ]
+    if training := binding.training:
+        data = markdown_text(", ".join(training["data"])) or "prompts that the model wrote itself"
+        answers = "written by the model" if training["answers"] == "target" else "as given in the data"
+        parts += [
+            "## Training",
+            f"{training['steps']:,} steps on {training['answer_tokens']:,} answer tokens. Data: {data}; answers {answers}.",
+            f"```yaml\n{yaml.safe_dump(training['recipe'], sort_keys=False)}```",
+        ]
+    if adoption := binding.adoption:
+        parts += [
+            "## Adoption",
+            f"Adopted from {adoption['origin']}, at acceptance length {adoption['acceptance_length']:.2f} as a chain of 3.",
+        ]
+    if results:
+        setup = results["setup"]
+        parts += [
+            "## Measured",
+            f"Acceptance length {results['acceptance_length']:.2f}; {results['speedup']:.2f}x the speed of plain decoding and "
+            f"{results['speedup_vs_transformers']:.2f}x that of transformers; {results['identical']:.0%} of answers identical.",
+            f"{results['answers']} answers to {markdown_text(', '.join(setup['questions']))}, temperature {setup['temperature']:g}, "
+            f"batch {setup['batch_size']}, drafter {setup['drafter']}, {setup['dtype']}, on {setup['hardware']}.",
+        ]
+    return "\n\n".join(parts) + "\n"
