@@ -135,7 +135,7 @@ class Capture:
         return prepare(conversation, self.template, self.settings)
 
     def _survey(self, manifest: Manifest) -> int | None:
-        """Reads local data ahead, so that bad data or a full disk stops the run now. Returns the conversations to come."""
+        """Reads local data ahead, so that bad data or a full disk stops the run now. Counts the conversations."""
         budget, count, answers, total = self.settings.max_tokens or math.inf, 0, 0, 0
         if self.data is None:
             prompt = len(self.template.encode("".join(self.template.user_turn))) + LIMIT // 2

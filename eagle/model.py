@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -136,7 +135,7 @@ class Model:
         template = self._chat_template
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         ids = torch.tensor(
-            [template.prompt(messages, tools, strftime_now=datetime.now().strftime)],
+            [template.prompt(messages, tools, today=True)],
             dtype=torch.int64,
             device=self.device,
         )

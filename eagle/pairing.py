@@ -21,7 +21,8 @@ def open_target(
     module, binding = load_head(head)
     if target is None and os.path.isabs(binding.target) and not os.path.isdir(binding.target):
         raise EagleError(
-            f"This head was trained for the model in {binding.target}, which is not there now. Say where it is: target=..."
+            f"This head was trained for the model in {binding.target}, which is not there now. Say where it is: "
+            "target=..."
         )
     if tokenizer is None and isinstance(target, torch.nn.Module) and not target.name_or_path:
         tokenizer = Source(binding.target, trust_remote_code=trust_remote_code).tokenizer
@@ -40,8 +41,10 @@ def require_draft_model(source: Source, draft: Source) -> None:
     sizes = source.config.get_text_config().vocab_size, config.get_text_config().vocab_size
     if different > shared // 100 or (not shared and sizes[0] != sizes[1]):
         raise MismatchError(
-            f"{draft.name} has another tokenizer than {source.name} ({different:,} of {shared:,} token ids mean something else; "
-            f"vocabularies of {sizes[1]:,} and {sizes[0]:,}). Choose a smaller model of the same family, or drafter=ngram."
+            f"{draft.name} has another tokenizer than {source.name} ({different:,} of {shared:,} token ids mean "
+            "something else; "
+            f"vocabularies of {sizes[1]:,} and {sizes[0]:,}). Choose a smaller model of the same family, "
+            "or drafter=ngram."
         )
     if source.same_weights(draft):
         raise MismatchError(

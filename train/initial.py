@@ -74,7 +74,8 @@ def _warm(settings: TrainSettings, corpus: Corpus) -> Head:
     config, target = head.config, corpus.source.config.get_text_config()
     if (config.hidden_size, config.vocab_size) != (target.hidden_size, target.vocab_size):
         raise EagleError(
-            f"{settings.warm_start} has width {config.hidden_size} and vocabulary {config.vocab_size}, but the target has "
+            f"{settings.warm_start} has width {config.hidden_size} and vocabulary {config.vocab_size}, "
+            "but the target has "
             f"{target.hidden_size} and {target.vocab_size}. Leave out warm_start=."
         )
     if not set(config.taps) <= set(corpus.manifest.taps):

@@ -89,9 +89,12 @@ class Trainer:
     def run(self) -> None:
         settings, state = self.settings, self.state
         progress.say(
-            f"Training on {len(self.corpus.training):,} rows ({len(self.corpus.validation)} held out), {self.plan[2]:,} tokens a step, "
-            f"draft vocabulary {self.head.config.draft_vocab_size:,}. Engine: {self.engine.name} on {self.accelerator.num_processes} "
-            f"x {self.device.type}, {self.engine.optimizer_name}, {str(self.engine.objective.dtype).removeprefix('torch.')}."
+            f"Training on {len(self.corpus.training):,} rows ({len(self.corpus.validation)} held out), "
+            f"{self.plan[2]:,} tokens a step, "
+            f"draft vocabulary {self.head.config.draft_vocab_size:,}. Engine: "
+            f"{self.engine.name} on {self.accelerator.num_processes} "
+            f"x {self.device.type}, {self.engine.optimizer_name}, "
+            f"{str(self.engine.objective.dtype).removeprefix('torch.')}."
         )
         if state.step:
             progress.say(f"Resuming after step {state.step}.")
@@ -124,7 +127,8 @@ class Trainer:
                     progress.say(f"Step {state.step} was skipped: its gradient is not finite.")
                 if unsound >= min(PATIENCE, self.total):
                     raise EagleError(
-                        f"{unsound} steps in a row had NaN or infinite gradients. Try a lower recipe.lr, or mixed_precision=no."
+                        f"{unsound} steps in a row had NaN or infinite gradients. Try a lower recipe.lr, "
+                        "or mixed_precision=no."
                     )
                 if self.metrics:
                     self.metrics.log(

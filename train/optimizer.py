@@ -1,6 +1,6 @@
 """Muon for the layer's matrices and AdamW for the rest, as one optimiser.
 
-torch.optim.Muon takes matrices alone, and always orthogonalises in bf16, which most CPUs emulate at a fifth of the speed.
+torch.optim.Muon takes matrices alone, and always orthogonalises in bf16, which most CPUs emulate slowly.
 """
 
 from collections.abc import Callable

@@ -109,16 +109,13 @@ def _with_short_ids(message: Message) -> Message:
 
 
 def _with_json_arguments(message: Message) -> Message:
-    calls = [
-        {
-            **call,
-            "function": {
-                **call["function"],
-                "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False),
-            },
+    def encoded(function: dict) -> dict:
+        arguments = function["arguments"]
+        return function | {
+            "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         }
-        for call in message.get("tool_calls", [])
-    ]
+
+    calls = [{**call, "function": encoded(call["function"])} for call in message.get("tool_calls", [])]
     return {**message, "content": None, "tool_calls": calls} if calls else message
 
 

@@ -122,7 +122,8 @@ class Data:
         ):
             return source
         raise EagleError(
-            f"There is no data at {source}. Expected a file ({', '.join(_READABLE)}), a folder or glob of them, or a Hub id."
+            f"There is no data at {source}. Expected a file ({', '.join(_READABLE)}), a folder or glob of them, "
+            "or a Hub id."
         )
 
     def _records(self, source: list[Path] | str) -> Iterator[tuple[str, Any]]:

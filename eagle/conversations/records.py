@@ -168,7 +168,8 @@ def _table(path: Path, lines: Iterator[str | None], columns: Collection[str]) ->
             break
     else:
         raise EagleError(
-            f"{path} has no header with a known column, such as prompt or messages. Add one, or name it with columns.prompt=."
+            f"{path} has no header with a known column, such as prompt or messages. Add one, "
+            "or name it with columns.prompt=."
         )
     delimiter = max(found, key=lambda mark: len(splits[mark]))  # \x1f, that is none, for a single column
     header = splits[delimiter]

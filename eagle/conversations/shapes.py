@@ -125,7 +125,9 @@ def _call(call: Any) -> dict[str, Any]:
     call = _fields(call) if isinstance(call, dict) else {}
     function = _fields(call["function"]) if isinstance(call.get("function"), dict) else call
     arguments = _unquoted(function.get("arguments", function.get("parameters", {})))  # or they are encoded twice
-    if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
+    if not isinstance(function.get("name"), str) or not isinstance(
+        arguments, dict | str
+    ):  # text, if the JSON was broken
         raise BadRow("a tool call has no name, or its arguments are not a JSON object")
     identity = {"id": call["id"]} if "id" in call else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

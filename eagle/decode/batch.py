@@ -1,4 +1,4 @@
-"""The texts being written, and the one rule of acceptance: the target picks, and the walk descends where a child matches."""
+"""The texts being written, and the rule of acceptance: the target picks, and the walk follows a matching child."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

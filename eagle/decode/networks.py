@@ -1,4 +1,4 @@
-"""Drafting networks: a head, or a smaller model. Each keeps a cache of its own, and catches up only when it is asked."""
+"""Drafting networks: a head, or a smaller model. Each keeps its own cache, and catches up only when asked."""
 
 import copy
 import functools

@@ -28,7 +28,7 @@ class Node:
 
 class Tree:
     def __init__(self, rows: list[list[Node]], size: int) -> None:
-        """Takes each row's first `size` nodes, of which parents come before their children, and pads the shorter rows."""
+        """Takes each row's first `size` nodes, parents before children, and pads the shorter rows."""
         self.roots = [nodes[0] for nodes in rows]
         self.tokens = np.zeros((len(rows), size), dtype=np.int64)
         self.parents, self.depths = np.full_like(self.tokens, -1), np.zeros_like(self.tokens)

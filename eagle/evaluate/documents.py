@@ -86,7 +86,8 @@ def _text(report: dict[str, Any], table: Callable[[Table], str], escape: Callabl
         parts += [table(chains), f"The draft vocabulary covers {head['coverage']:.1%} of the answers. {suggestion}"]
     versions = ", ".join(f"{name} {version}" for name, version in setup["versions"].items())
     parts.append(
-        f"{escape(setup['target'])} on {escape(', '.join(setup['questions']))}: up to {setup['max_new_tokens']} new tokens, "
+        f"{escape(setup['target'])} on {escape(', '.join(setup['questions']))}: "
+        f"up to {setup['max_new_tokens']} new tokens, "
         f"temperature {setup['temperature']:g}, batch {setup['batch_size']}, drafter {setup['drafter']}.\n"
         f"{setup['hardware']}; {setup['dtype']}, {setup['kernels']} kernels; {versions}."
     )

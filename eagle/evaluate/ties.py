@@ -13,7 +13,7 @@ from eagle.model import Model
 def near_tie(
     model: Model, prompt: list[int], one: list[int], other: list[int], options: dict[str, Any], seed: int
 ) -> bool:
-    """Would either token win where the answers part, if the stock model's logits were nudged by their rounding error?"""
+    """Would either token win where the answers part, with the stock logits nudged by their rounding error?"""
     at = len(commonprefix([one, other]))
     if at == min(len(one), len(other)):
         return False  # one of them stopped, or failed to

@@ -33,7 +33,8 @@ def _of_head(head: dict[str, Any]) -> dict[str, str]:
     trained = head["in_training"]["acceptance_by_depth"][0] if head["in_training"] else 0
     if trained > USELESS and first < SHIFT * trained:
         causes["unlike_training_data"] = (
-            f"These prompts are unlike the training data: {first:.0%} of first drafts are accepted, against {trained:.0%} "
+            f"These prompts are unlike the training data: {first:.0%} of first drafts are accepted, "
+            f"against {trained:.0%} "
             "on the head's own held-out data. Train on prompts like these, with data=."
         )
     elif first < WELL_TRAINED:
@@ -54,9 +55,5 @@ def _of_device(cost: float, batch_size: int) -> dict[str, str]:
         return {}
     measured = f"verifying four tokens a row takes {cost:.1f} times as long as one"
     if batch_size > 1:
-        return {
-            "batch_too_large": f"The batch is too large: at {batch_size} rows, {measured}. Drafts pay at smaller batches."
-        }
-    return {
-        "costly_verification": f"Verification is too costly on this device: {measured}. On a CPU, use unquantised float32."
-    }
+        return {"batch_too_large": f"The batch is too large for drafts to pay: at {batch_size} rows, {measured}."}
+    return {"costly_verification": f"Verification is too costly on this device: {measured}. On a CPU, use float32."}

@@ -100,7 +100,8 @@ class Shard:
 
     def _damaged(self, how: str) -> EagleError:
         return EagleError(
-            f"The shard {self.path} is damaged or missing ({how}). Delete it and repeat the capture command, which refills it."
+            f"The shard {self.path} is damaged or missing ({how}). Delete it and repeat the capture command, "
+            "which refills it."
         )
 
 

@@ -115,7 +115,8 @@ def _causes(found: foreign.Foreign, target: Target, acceptance: Acceptance) -> s
     causes = ["It was trained for another model of the same shape, under another chat template, or too briefly."]
     if found.head.third:
         causes.append(
-            f"Its vocabulary map (d2t) is not the one it was trained with; it covers {acceptance.coverage:.0%} of the answers."
+            "Its vocabulary map (d2t) is not the one it was trained with; "
+            f"it covers {acceptance.coverage:.0%} of the answers."
         )
         causes.append("It was trained on other layers: give them as taps=[a,b,c].")
     if found.embedding is not None:

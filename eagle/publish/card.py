@@ -28,7 +28,7 @@ def model_card(
         f"# {config.kind.upper().replace('EAGLE', 'EAGLE-')} draft head for {markdown_text(target)}",
         "It guesses the model's next few tokens, so that the model writes the same text in fewer passes.",
         "## Use",
-        f'```python\nimport eagle\n\nmodel = eagle.load("{name}"{where})\nprint(model.chat("Why is the sky blue?"))\n```',
+        f'```python\nimport eagle\n\nmodel = eagle.load("{name}"{where})\nprint(model.chat("Hello!"))\n```',
     ]
     drafts = results["head"]["num_speculative_tokens"] if results else engines.DRAFTS
     for engine, title in (("vllm", "vLLM"), ("sglang", "SGLang")):
@@ -48,21 +48,26 @@ def model_card(
         answers = "written by the model" if training["answers"] == "target" else "as given in the data"
         parts += [
             "## Training",
-            f"{training['steps']:,} steps on {training['answer_tokens']:,} answer tokens. Data: {data}; answers {answers}.",
+            f"{training['steps']:,} steps on {training['answer_tokens']:,} answer tokens. Data: {data}; "
+            f"answers {answers}.",
             f"```yaml\n{yaml.safe_dump(training['recipe'], sort_keys=False)}```",
         ]
     if adoption := binding.adoption:
         parts += [
             "## Adoption",
-            f"Adopted from {adoption['origin']}, at acceptance length {adoption['acceptance_length']:.2f} as a chain of 3.",
+            f"Adopted from {adoption['origin']}, at acceptance length {adoption['acceptance_length']:.2f} as a chain "
+            "of 3.",
         ]
     if results:
         setup = results["setup"]
         parts += [
             "## Measured",
-            f"Acceptance length {results['acceptance_length']:.2f}; {results['speedup']:.2f}x the speed of plain decoding and "
-            f"{results['speedup_vs_transformers']:.2f}x that of transformers; {results['identical']:.0%} of answers identical.",
-            f"{results['answers']} answers to {markdown_text(', '.join(setup['questions']))}, temperature {setup['temperature']:g}, "
+            f"Acceptance length {results['acceptance_length']:.2f}; "
+            f"{results['speedup']:.2f}x the speed of plain decoding and "
+            f"{results['speedup_vs_transformers']:.2f}x that of transformers; "
+            f"{results['identical']:.0%} of answers identical.",
+            f"{results['answers']} answers to {markdown_text(', '.join(setup['questions']))}, "
+            f"temperature {setup['temperature']:g}, "
             f"batch {setup['batch_size']}, drafter {setup['drafter']}, {setup['dtype']}, on {setup['hardware']}.",
         ]
     return "\n\n".join(parts) + "\n"

@@ -28,7 +28,7 @@ def export(head: str, engine: str, out: Path, target: str | None = None, trust_r
     config, tensors = module.config, dict(module.state_dict())
     saved = config.to_json(target_layers(binding))
     if reasons := unsupported(config, binding, engine):
-        others = [other for other in _TRANSLATE if not unsupported(config, binding, other)]
+        others = [other for other in TRANSLATE if not unsupported(config, binding, other)]
         raise EagleError(
             f"{engine} would not run this head as it was trained: it has no support for {', '.join(reasons)}. "
             f"Formats that have: {', '.join(others) or 'none'}."
@@ -41,7 +41,7 @@ def export(head: str, engine: str, out: Path, target: str | None = None, trust_r
         tensors |= {"embed_tokens.weight": source.vocabulary_matrices()[0].clone()} if needs_embedding else {}
     if module.third and config.draft_vocab_size == config.vocab_size and engine != "sglang":
         del tensors["d2t"], tensors["t2d"]  # these have no place for a map that changes nothing
-    saved, tensors = _TRANSLATE[engine](config, saved, tensors, name)
+    saved, tensors = TRANSLATE[engine](config, saved, tensors, name)
     with files.atomic(out) as temporary:
         if engine == "official":
             files.write_json(temporary / CONFIG, saved)
@@ -82,7 +82,8 @@ def serving_command(engine: str, kind: str, target: str, head: str, drafts: int 
         return shlex.join(["vllm", "serve", target, "--speculative-config", speculation])
     if engine == "sglang":
         return (
-            f"python -m sglang.launch_server --model-path {shlex.quote(target)} --speculative-algorithm {method.upper()} "
+            f"python -m sglang.launch_server --model-path {shlex.quote(target)} --speculative-algorithm "
+            f"{method.upper()} "
             f"--speculative-draft-model-path {shlex.quote(head)} --speculative-num-steps {drafts} "
             "--speculative-eagle-topk 4 --speculative-num-draft-tokens 8"
         )
@@ -137,4 +138,4 @@ def _official(config: HeadConfig, saved: dict[str, Any], tensors: dict[str, Tens
     return kept | {"architectures": ["LlamaForCausalLM"], "rope_scaling": scaling}, tensors
 
 
-_TRANSLATE = {"vllm": _vllm, "sglang": _sglang, "speculators": _speculators, "official": _official}
+TRANSLATE = {"vllm": _vllm, "sglang": _sglang, "speculators": _speculators, "official": _official}

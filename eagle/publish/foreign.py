@@ -1,4 +1,4 @@
-"""Reads the heads of other tools: official EAGLE-1 and EAGLE-3, SpecForge and speculators. None of their code is run."""
+"""Reads the heads of other tools: official EAGLE-1 and EAGLE-3, SpecForge and speculators. No code in them is run."""
 
 import pickle
 import re
@@ -85,7 +85,8 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
             tensors = torch.load(folder / PICKLED, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
             raise EagleError(
-                f"{folder / PICKLED} is damaged, or holds more than tensors, and was not run ({first_line(error)[:40]})."
+                f"{folder / PICKLED} is damaged, or holds more than tensors, "
+                f"and was not run ({first_line(error)[:40]})."
             ) from error
         if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise EagleError(f"{folder / PICKLED} is not a plain table of tensors.")
@@ -99,5 +100,6 @@ def _require_shapes(config: HeadConfig, target: Any, name: str) -> None:
     if (config.hidden_size, config.vocab_size) != (target.hidden_size, target.vocab_size):
         raise MismatchError(
             f"{name} has width {config.hidden_size} and a vocabulary of {config.vocab_size:,}, but the target has "
-            f"{target.hidden_size} and {target.vocab_size:,}. It was made for another model, and can never fit this one."
+            f"{target.hidden_size} and {target.vocab_size:,}. It was made for another model, "
+            "and can never fit this one."
         )

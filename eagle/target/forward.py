@@ -129,7 +129,9 @@ class Target:
         try:
             cache = self.new_cache(1)
             self.prefill([text[:3]], cache, (0, FINAL))
-            logits, _ = self.verify(np.array([[text[3], 7, 5, *text[4:]]]), np.array([[-1, 0, 1, 0, 3]]), cache)
+            logits, _ = self.verify(
+                np.array([[text[3], text[0], text[1], *text[4:]]]), np.array([[-1, 0, 1, 0, 3]]), cache
+            )
             error = float((logits[0, [0, 3, 4]].float() - expected.to(self.device)).norm() / expected.norm())
             rough = self.model.dtype != torch.float32 or getattr(self.model, "is_quantized", False)
             if not error < (0.15 if rough else 2e-3):

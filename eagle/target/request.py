@@ -103,7 +103,7 @@ def received(
 
 
 def callers_streamer() -> Any:
-    """The stock `generate` starts its streamer, but does not hand it over. Left alone, its reader would wait for ever."""
+    """The stock `generate` starts its streamer, but does not hand it over. Its reader would wait for ever."""
     frame: Any = sys._getframe()
     while frame and not (frame.f_code.co_name == "generate" and "custom_generate" in frame.f_locals):
         frame = frame.f_back

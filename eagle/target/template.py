@@ -13,8 +13,23 @@ Message = dict[str, Any]
 MARK = "Qz7probe7zQ"  # survives trimming and JSON, and is in no template or conversation
 DATE = datetime(2026, 1, 1)  # for templates that print today's date
 
+# Templates are given plain data alone, so what stands in for their clock is itself written in Jinja.
+_DIRECTIVES = {f"%{letter}": DATE.strftime(f"%{letter}") for letter in "aAbBcdfHIjmMpSUwWxXyYzZ"} | {
+    "%-d": "1",
+    "%-m": "1",
+    "%e": " 1",
+}
+_PIN_DATE = (
+    "{% macro strftime_now(form) %}{% set date = namespace(text=form) %}"
+    "{% for directive, value in " + repr(_DIRECTIVES) + ".items() %}"
+    "{% set date.text = date.text.replace(directive, value) %}{% endfor %}{{ date.text }}{% endmacro %}\n"
+)
+
 # What a model with no template is trained on: the text itself.
-_PLAIN = "{% for m in messages %}{{ '\\n' if not loop.first }}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
+_PLAIN = (
+    "{% for m in messages %}{{ '\\n' if not loop.first }}{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' }}{% endfor %}"
+)
 _QUESTION: list[Message] = [{"role": "user", "content": "Hello!"}]
 _ANSWER: Message = {"role": "assistant", "content": MARK}
 
@@ -36,26 +51,26 @@ class Template:
         self._known_stops = {*stops, tokenizer.eos_token_id} - {None}
 
     def render(
-        self, messages: Sequence[Message], tools: list | None = None, prompt: bool = False, **arguments: Any
+        self, messages: Sequence[Message], tools: list | None = None, prompt: bool = False, today: bool = False
     ) -> str:
-        """`prompt` ends the text where the assistant is to begin."""
-        arguments = {"strftime_now": DATE.strftime, **self.arguments, **arguments}
-        source = self.text or (self._plain_source if self.plain else None)
+        """`prompt` ends the text where the assistant is to begin. The date is pinned, unless it is to be `today`."""
         try:
+            source = self._plain_source if self.plain else self.tokenizer.get_chat_template(self.text, tools)
+            source = _PIN_DATE + source if "strftime_now" in source and not today else source
             return self.tokenizer.apply_chat_template(
                 list(messages),
                 tools=tools,
                 chat_template=source,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                **arguments,
+                **self.arguments,
             )
         except Exception as error:  # a template is a program, and raises what it likes
             raise TemplateError(f"the chat template refuses it ({first_line(error)[:120]})") from error
 
-    def prompt(self, messages: Sequence[Message], tools: list | None = None, **arguments: Any) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: list | None = None, today: bool = False) -> list[int]:
         """The context of an answer, as serving renders it."""
-        return self.encode(self.render(messages, tools, prompt=True, **arguments))
+        return self.encode(self.render(messages, tools, prompt=True, today=today))
 
     def require_usable(self) -> None:
         if self.plain:

@@ -26,15 +26,10 @@ def attention_windows(config: Any) -> list[int | None]:
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None)
     kinds = kinds or ["sliding_attention" if window else "full_attention"] * text.num_hidden_layers
     others = sorted(set(kinds) - {"full_attention", "sliding_attention"})
-    if getattr(MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None), "_is_stateful", False):
+    if others or getattr(MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None), "_is_stateful", False):
         raise EagleError(
-            f"{config.model_type} models have recurrent or linear-attention layers, whose state a tree of drafts "
-            "cannot branch or roll back. Choose a target with full or sliding-window attention alone."
-        )
-    if others:
-        raise EagleError(
-            f"This {config.model_type} model has {', '.join(others)} layers, through which a tree of drafts cannot "
-            "branch. Choose a target with full or sliding-window attention alone."
+            f"This {config.model_type} model has {', '.join(others) or 'recurrent'} layers, whose state a tree of "
+            "drafts cannot branch or roll back. Choose a target with full or sliding-window attention alone."
         )
     return [window if kind == "sliding_attention" else None for kind in kinds]
 

@@ -1,7 +1,8 @@
-"""A tuned twin of a model: the same classes and weights in a module tree of its own, so the original stays as it was."""
+"""A tuned twin of a model: its classes and weights in a separate module tree, so the original stays as it was."""
 
 import copy
 import functools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,8 +30,8 @@ def twin(module: Any, configs: dict[int, Any] | None = None) -> Any:
             value = configs[id(value)]
         elif isinstance(value, dict | set):
             value = copy.copy(value)
-        elif getattr(value, "__self__", None) is module:
-            value = value.__func__.__get__(clone)
+        elif isinstance(value, types.MethodType) and value.__self__ is module:
+            value = types.MethodType(value.__func__, clone)
         elif isinstance(value, functools.partial) and value.args and value.args[0] is module:
             value = functools.partial(value.func, clone, *value.args[1:], **value.keywords)  # device_map's forward
         vars(clone)[key] = value

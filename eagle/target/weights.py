@@ -93,7 +93,7 @@ def digest_files(paths: Sequence[Path]) -> str:
     return found
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def derived_from(model: Any, checkpoint: Tensors) -> bool:
     """Is this model that checkpoint, cast or quantised as it was loaded?
 

@@ -1,0 +1,135 @@
+"""Is speculation ever slower? Each case times its contenders in turn on the same prompts, and prints their ratios.
+
+python scripts/bench_decode.py useless batch lookup --head runs/quickstart/head
+python scripts/bench_decode.py assisted --target BIG --draft-model SMALL
+python scripts/bench_decode.py temperature --head runs/quickstart/head      (or --target and --draft-model)
+python scripts/bench_decode.py passes --shape 8b      (random weights, so it needs no download)
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from eagle.conversations.reading import Data
+from eagle.decode.costs import Costs
+from eagle.evaluate import figures, machine, timing
+from eagle.evaluate.evaluation import generate_options
+from eagle.evaluate.questions import read_questions
+from eagle.head.module import Head
+from eagle.loading import Parts
+from eagle.target.forward import Target
+from eagle.target.source import pick_device
+
+SHAPES = {"135m": (576, 1536, 30, 9, 3, 49152), "8b": (4096, 14336, 32, 32, 8, 128256)}
+_SHAPE_FIELDS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+
+
+def compare(
+    contenders: dict[str, timing.Contender], prompts: list[list[int]], options: dict[str, Any], rows: int = 1
+) -> None:
+    """The first contender is the baseline."""
+    timing.race(contenders, prompts[:rows], options | {"max_new_tokens": 4}, 0)
+    rounds = [
+        timing.race(contenders, prompts[at : at + rows], options, at // rows) for at in range(0, len(prompts), rows)
+    ]
+    work = {name: np.array([(sum(map(len, r[name].answers)), r[name].seconds) for r in rounds]) for name in contenders}
+    baseline = next(iter(contenders))
+    for name in contenders:
+        ratio, interval = figures.ratio(work[name], work[baseline])
+        same = sum(a == b for r in rounds for a, b in zip(r[name].answers, r[baseline].answers, strict=True))
+        length = figures.acceptance_length([steps for r in rounds for steps in r[name].steps])
+        print(
+            f"  {name:<30} {work[name][:, 0].sum() / work[name][:, 1].sum():6.1f} tokens/s  {ratio:.2f}x "
+            f"{np.round(interval or [], 2)}  acceptance length {length:.3f}  identical {same}/{len(prompts)}",
+            flush=True,
+        )
+
+
+def run(case: str, parts: Parts, prompts: list[list[int]], options: dict[str, Any]) -> None:
+    model, plain = parts.target.model, timing.ours(parts.model("none"))
+    if case == "useless" and parts.head:
+        useless = replace(parts, head=Head(parts.head.config))
+        compare({"plain": plain, "random head": timing.ours(useless.model("head"))}, prompts, options)
+    elif case == "batch":
+        compare({"plain": plain, "auto": timing.ours(parts.model("auto"))}, prompts, options, rows=8)
+    elif case == "lookup":
+        theirs = {f"transformers, lookup of {n}": timing.stock(model, prompt_lookup_num_tokens=n) for n in (3, 10)}
+        compare(theirs | {"ngram": timing.ours(parts.model("ngram"))}, prompts, options)
+    elif case == "assisted" and parts.draft:
+        theirs = {"transformers, assisted": timing.stock(model, assistant_model=parts.draft.model)}
+        compare(theirs | {"plain": plain, "model": timing.ours(parts.model("model"))}, prompts, options)
+    elif case == "temperature":
+        chain = parts.model("head" if parts.head else "model", chain=1)
+        contenders = {f"draft_temperature={t}": timing.ours(chain, draft_temperature=t) for t in (0, 0.4, 0.7, 1, 1.5)}
+        compare(contenders, prompts, options | {"do_sample": True, "temperature": 1.0}, rows=len(prompts))
+    else:
+        raise SystemExit(f"The case {case} needs --head or --draft-model.")
+
+
+@torch.inference_mode()
+def passes(shape: str) -> None:
+    """Milliseconds for a pass over k tokens after a short prompt: what verifying a tree of k costs."""
+    device = pick_device()
+    with device:
+        model = AutoModelForCausalLM.from_config(
+            LlamaConfig(**dict(zip(_SHAPE_FIELDS, SHAPES[shape], strict=True))), dtype=torch.bfloat16
+        )
+    model = (model.float() if device.type == "cpu" else model).eval()
+    print(machine.hardware(device), model.dtype)
+
+    def stock(size: int) -> float:
+        ids = torch.zeros(1, 32 + size, dtype=torch.int64, device=device)
+        output = model(ids[:, :32])
+        output.logits[0, 0, 0].item()
+        name, start = "cache" if "cache" in output else "past_key_values", time.perf_counter()
+        model(ids[:, 32:], **{name: output[name]}).logits[0, 0, 0].item()
+        return time.perf_counter() - start
+
+    sizes = np.array([1, 2, 4, 8, 16, 32])
+    print("  k        ", sizes)
+    print("  stock    ", np.round([1000 * min(stock(size) for _ in range(4)) for size in sizes], 1))
+    for name in ["tuned", *["compiled"] * (device.type != "cpu")]:
+        print(f"  {name:<9}", np.round(1000 * Costs(Target(model, compile=name == "compiled")).of(sizes, 0), 1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="+", choices=["useless", "batch", "lookup", "assisted", "temperature", "passes"])
+    for name in ("--head", "--target", "--draft-model", "--questions"):
+        parser.add_argument(name)
+    parser.add_argument("--limit", type=int, default=24)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--shape", choices=SHAPES, default="135m")
+    args = parser.parse_args()
+    if "passes" in args.cases:
+        passes(args.shape)
+    if cases := [case for case in args.cases if case != "passes"]:
+        parts = Parts.load(args.head, args.target, args.draft_model, None, None, None, False, False)
+        assert parts.template
+        questions = read_questions(Data([args.questions]) if args.questions else None, args.limit)
+        prompts = [parts.template.prompt(question.messages[:1]) for question in questions]
+        print(parts.source.name, machine.hardware(parts.target.device), parts.target.model.dtype)
+        for case in cases:
+            print(case)
+            run(
+                case,
+                parts,
+                prompts,
+                generate_options(parts.template, {"do_sample": False, "max_new_tokens": args.tokens}),
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Checks a trained head against the makers' own packages: `python scripts/check_engines.py runs/quickstart/head`
+
+Each package gets an environment of its own, which is made on first use. No GPU is needed.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from eagle.features.shard import Row
+from eagle.head.unroll import pack, unroll
+from eagle.loading import Parts
+from eagle.publish import engines
+
+HERE = Path(__file__).resolve().parent / "engines"
+PACKAGES = {"vllm": ["vllm==0.32.0"], "speculators": ["speculators==0.9.0", "hs-connectors==0.9.0"]}
+
+
+def environment(name: str, parent: Path) -> Path:
+    """Without the package's own requirements, many of which are for GPUs; the file beside this lists the others."""
+    folder = parent / f".venv-{name}"
+    python = folder / "bin" / "python"
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for words in (["--requirement", str(HERE / f"{name}.txt")], ["--no-deps", *PACKAGES[name]]):
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *words], check=True)
+        (folder / "ready").touch()
+    return python
+
+
+@torch.no_grad()
+def write_case(parts: Parts, path: Path) -> None:
+    """A real answer, its features, and our draft logits along it, three steps deep."""
+    assert parts.head and parts.template
+    prompt = parts.template.prompt([{"role": "user", "content": "Why is the sky blue?"}])
+    ids = parts.model("none").generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)[0]
+    taps = [*parts.head.config.taps, -1]
+    batch = pack(
+        [Row(0, ids, torch.arange(len(ids)) >= len(prompt), parts.target.features([ids.tolist()], taps)[0])],
+        taps,
+        taps[:-1],
+    )
+    logits = parts.head.lm_head(unroll(parts.head, parts.target.model.get_input_embeddings().weight, batch, 3))
+    save_file(
+        {
+            "ids": ids,
+            "features": batch.features,
+            "rows": batch.rows.contiguous(),
+            "reach": batch.reach,
+            "logits": logits,
+        },
+        path,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("head")
+    parser.add_argument("--environments", type=Path, default=HERE.parent.parent, help="the folder that holds them")
+    args = parser.parse_args()
+    parts = Parts.load(args.head, None, None, None, "cpu", None, False, False)
+    assert parts.head
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        engines.export(args.head, "vllm", folder / "vllm")
+        checks = {"vllm": [parts.source.name, str(folder / "vllm"), "eagle3" if parts.head.third else "eagle"]}
+        if parts.head.third:
+            engines.export(args.head, "speculators", folder / "speculators")
+            write_case(parts, folder / "case.safetensors")
+            checks["speculators"] = ["check", str(folder / "speculators"), str(folder / "case.safetensors")]
+        statuses = [
+            subprocess.call([environment(e, args.environments), HERE / f"in_{e}.py", *words])
+            for e, words in checks.items()
+        ]
+    sys.exit(any(statuses))
+
+
+if __name__ == "__main__":
+    main()

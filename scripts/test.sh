@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Installs, then runs the linters and the tests. With arguments, it runs only pytest, and hands them to it.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh dev,deepspeed,wandb,demo
+export PATH="$PWD/.venv/bin:$PATH"
+
+if [ $# -gt 0 ]; then
+    exec pytest "$@"
+fi
+ruff check .
+ruff format --check .
+mypy
+pytest
+
+# The decoding tests once more, with the oldest supported transformers in front of the pinned one.
+oldest=.venv/oldest
+[ -d "$oldest/transformers" ] || pip install --quiet --no-deps --target "$oldest" --requirement constraints-oldest.txt
+PYTHONPATH="$PWD/$oldest" pytest tests/test_decoding.py tests/test_generate.py tests/test_targets.py tests/test_stored_formats.py

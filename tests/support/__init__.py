@@ -1,0 +1,1 @@
+"""Tiny models, scripted drafters and stand-in servers that the tests share."""

@@ -1,0 +1,94 @@
+"""Stand-in servers on loopback."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextlib.contextmanager
+def serving(respond):
+    """`respond(method, path, headers, body)` returns a status, a body and headers. Yields the address."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, content, headers = respond(self.command, self.path, self.headers, body)
+            content = content if isinstance(content, bytes) else json.dumps(content).encode()
+            with contextlib.suppress(ConnectionError):  # the client may have timed out
+                self.send_response(status)
+                for name, value in (headers | {"Content-Length": len(content)}).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(b"" if self.command == "HEAD" else content)
+
+        do_GET = do_HEAD = do_POST = answer
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+class Hub:
+    """As much of the Hugging Face Hub as uploading and downloading small files needs."""
+
+    TOKEN = "hf_standin"
+
+    def __init__(self):
+        self.private, self.commits, self.broken = {}, {}, False
+
+    def files(self, repo, revision="main"):
+        return self.commits.get((repo, revision), [{}])[-1]
+
+    def __call__(self, method, path, headers, body):
+        allowed = headers.get("Authorization") == f"Bearer {self.TOKEN}"
+        if method == "POST":
+            return self.post(path, body) if allowed else (401, {"error": "Invalid credentials"}, {})
+        if found := re.fullmatch(r"/api/models/([^/]+/[^/?]+)\??", path):
+            return 200, {"id": found[1], "private": self.private[found[1]]}, {}
+        found = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        if not found or found[1] not in self.private or (self.private[found[1]] and not allowed):
+            return 404, {}, {"X-Error-Code": "RepoNotFound"}
+        files = self.files(found[1], found[2])
+        commit = {"X-Repo-Commit": hashlib.sha1(repr(files).encode()).hexdigest()}
+        if found[3] not in files:
+            return 404, {}, commit | {"X-Error-Code": "EntryNotFound"}
+        return 200, files[found[3]], commit | {"ETag": f'"{hashlib.sha1(files[found[3]]).hexdigest()}"'}
+
+    def post(self, path, body):
+        if path == "/api/repos/create":
+            request = json.loads(body)
+            repo = f"{request['organization']}/{request['name']}"
+            status = 409 if repo in self.private else 200
+            self.private.setdefault(repo, bool(request.get("private")) or request.get("visibility") == "private")
+            return status, {"url": f"{self.address}/{repo}"}, {}
+        found = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(\w+)/([^/?]+).*", path)
+        if found and found[2] == "preupload":
+            return (
+                200,
+                {
+                    "files": [
+                        {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False}
+                        for f in json.loads(body)["files"]
+                    ]
+                },
+                {},
+            )
+        if found and found[2] == "commit":
+            if self.broken:
+                return 403, {"error": "Storage quota exceeded"}, {}
+            lines = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            self.commits.setdefault((found[1], found[3]), []).append(
+                {line["path"]: base64.b64decode(line["content"]) for line in lines}
+            )
+            return 200, {"commitUrl": f"{self.address}/{found[1]}/commit/{'1' * 40}", "commitOid": "1" * 40}, {}
+        return 200, {}, {}

@@ -1,0 +1,168 @@
+"""Conversations to a store: the rows, their size, and what happens when something goes wrong."""
+
+import errno
+import json
+import re
+import shutil
+import signal
+from collections import namedtuple
+from pathlib import Path
+
+import pytest
+import torch
+
+from eagle.features import shard
+from eagle.features.store import Store
+from tests.support import commands, tiny
+from tests.test_training import interrupt
+
+SMALL = {"answer_tokens": 12, "device": "cpu"}
+
+
+def rows_of(folder):
+    store = Store(folder)
+    return [
+        (row.conversation, row.ids.tolist(), row.mask.tolist()) for row in map(store.__getitem__, range(len(store)))
+    ]
+
+
+def test_answers_are_the_targets_own_under_its_template(store, target):
+    for number, ids, mask in rows_of(store)[::7]:
+        prompt = tiny.chat_ids(f"Q{number * 37}" + "?" * (number % 5))
+        assert ids == target.model.generate(prompt, max_new_tokens=24)[0].tolist()
+        assert mask == [index >= prompt.shape[1] for index in range(len(ids))]
+
+
+def test_rows_do_not_depend_on_the_batch_size(base, prompts, tmp_path):
+    for size in (3, 64):
+        commands.eagle("capture", target=base, data=prompts, capture_batch=size, out=tmp_path / str(size), **SMALL)
+    assert rows_of(tmp_path / "3") == rows_of(tmp_path / "64")
+
+
+def test_every_turn_is_answered_in_the_context_that_serving_renders(base, target, tmp_path):
+    data = tiny.write_rows(tmp_path / "data.jsonl", [{"system": "Be kind.", "turns": ["One", "Two", "Three"]}])
+    commands.eagle("capture", target=base, data=data, precision="fp32", out=tmp_path / "f", **SMALL)
+    store, words, contexts = Store(tmp_path / "f"), tiny.tokenizer(), []
+    for row in map(store.__getitem__, range(len(store))):
+        contexts += [words.decode(row.ids[:i]) for i in range(1, len(row.ids)) if row.mask[i] and not row.mask[i - 1]]
+        assert torch.allclose(row.features, target.features([row.ids.tolist()], store.manifest.taps)[0], atol=2e-3)
+    for context, question in zip(contexts, ("One", "Two", "Three"), strict=True):
+        assert context.startswith("<|system|>Be kind.<|end|>")
+        assert context.endswith(f"<|user|>{question}<|end|>\n<|assistant|>")
+
+
+def test_with_no_data_the_target_writes_distinct_prompts(base, tmp_path):
+    commands.eagle("capture", target=base, max_tokens=400, out=tmp_path, **SMALL)
+    rows = rows_of(tmp_path)
+    assert len({tuple(ids[: mask.index(True)]) for _, ids, mask in rows}) == len(rows)
+    assert 400 <= sum(sum(mask) for _, _, mask in rows) < 440
+
+
+def test_a_target_with_no_template_trains_on_plain_text_or_takes_one(tmp_path):
+    base = tiny.save(tmp_path / "base", words=tiny.tokenizer(None))
+    (tmp_path / "text.txt").write_text("Some plain text.\n")
+    result = commands.eagle("capture", target=base, data=tmp_path / "text.txt", answers="given", out=tmp_path / "plain")
+    assert "no chat template" in result.err
+    assert tiny.tokenizer().decode(rows_of(tmp_path / "plain")[0][1]) == "Some plain text."
+    (tmp_path / "own.jinja").write_text("{{ word }}" + tiny.TEMPLATE)
+    settings = {"chat_template": tmp_path / "own.jinja", "template_args__word": "Hey", "max_steps": 1, **SMALL}
+    commands.eagle("train", target=base, data=tmp_path / "text.txt", out=tmp_path / "run", **settings)
+    assert tiny.tokenizer().decode(rows_of(tmp_path / "run" / "rows")[0][1]).startswith("Hey<|user|>")
+    assert json.loads((tmp_path / "run" / "head" / "eagle.json").read_text())["template_args"] == {"word": "Hey"}
+
+
+def test_the_size_estimate_and_the_8_bit_store(base, tmp_path):
+    data, sizes = (
+        tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": "q", "response": f"{n**40}"} for n in range(100)]),
+        {},
+    )
+    for precision in ("bf16", "int8"):
+        result = commands.eagle(
+            "capture", target=base, data=data, answers="given", precision=precision, out=tmp_path / precision
+        )
+        sizes[precision] = sum(path.stat().st_size for path in (tmp_path / precision).iterdir())
+        assert float(re.search(r"about ([\d.]+) MB", result.err)[1]) * 1e6 == pytest.approx(sizes[precision], rel=0.05)
+    assert sizes["int8"] < 0.56 * sizes["bf16"]
+    wide, narrow = (Store(tmp_path / precision)[50].features.float() for precision in sizes)
+    assert 0 < (wide - narrow).norm() < 0.01 * wide.norm()
+
+
+def test_a_disk_that_is_too_small_is_noticed_first(base, prompts, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("usage", "free")(1000))
+    assert "precision=int8" in commands.refusal("capture", target=base, data=prompts, out=tmp_path / "f")
+    assert not (tmp_path / "f").exists()
+
+
+def test_a_full_disk_and_a_kill_lose_and_double_nothing(base, tmp_path, monkeypatch):
+    settings = {
+        "target": base,
+        "data": tiny.prompts(tmp_path / "d.jsonl", 90),
+        "capture_batch": 4,
+        "shard_mb": 0.02,
+        **SMALL,
+    }
+    commands.eagle("capture", out=tmp_path / "whole", **settings)
+    out, write = tmp_path / "broken", Path.write_bytes
+
+    def fill_up(path, content):
+        if len(list(out.glob("shard-*"))) < 2:
+            return write(path, content)
+        write(path, content[:100])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", fill_up)
+        assert "it resumes" in commands.refusal("capture", out=out, **settings)
+    assert "has not finished" in commands.refusal("train", features=out, out=tmp_path / "run")
+    interrupt(
+        commands.start("data_gen", *commands.arguments(settings | {"out": out})),
+        lambda: len(list(out.glob("shard-*"))) > 5,
+        signal.SIGKILL,
+    )
+    assert "seed: was 0, now 1" in commands.refusal("capture", out=out, seed=1, **settings)
+    assert "Resuming" in commands.eagle("capture", out=out, **settings).err
+    assert rows_of(out) == rows_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-50], lambda data: data[:40000] + b"\xff" * 9 + data[40009:]], ids=["cut", "flipped"]
+)
+def test_a_damaged_shard_is_named_and_can_be_refilled(store, base, prompts, tmp_path, damage):
+    copy = shutil.copytree(store, tmp_path / "f")
+    path = next(copy.glob("shard-*"))
+    path.write_bytes(damage(path.read_bytes()))
+    assert path.name in commands.refusal("train", features=copy, out=tmp_path / "run")
+    path.unlink()
+    commands.eagle(
+        "capture",
+        target=base,
+        data=prompts,
+        answer_tokens=24,
+        answer_temperature=0,
+        precision="fp32",
+        device="cpu",
+        out=copy,
+    )
+    assert rows_of(copy) == rows_of(store)
+
+
+def test_states_that_overflow_fp16_fail_clearly(prompts, tmp_path):
+    model = tiny.model()
+    model.model.layers[1].mlp.down_proj.weight.data *= 4e4
+    message = commands.refusal(
+        "capture", target=tiny.save(tmp_path / "m", model), data=prompts, dtype="float16", out=tmp_path / "f", **SMALL
+    )
+    assert "bfloat16" in message
+    with pytest.raises(ValueError, match="overflow"):
+        shard.encode(shard.Row(0, torch.ones(1), torch.ones(1), torch.tensor([[7e4]]).half()), "bf16")
+
+
+def test_someone_elses_folder_is_left_alone(base, prompts, tmp_path):
+    (tmp_path / "thesis.txt").write_text("mine")
+    assert "not an empty folder" in commands.refusal("capture", target=base, data=prompts, out=tmp_path)
+
+
+def test_the_evaluation_questions_are_never_trained_on(base, tmp_path):
+    from eagle.evaluate.questions import SHIPPED
+
+    assert "eagle eval asks" in commands.refusal("capture", target=base, data=SHIPPED, out=tmp_path)

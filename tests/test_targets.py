@@ -1,0 +1,193 @@
+"""Model families, quantised and dispatched models, the tuned pass and the compiled one."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import eagle
+from eagle.features.store import Store
+from eagle.target import kernels, tuning
+from eagle.target.forward import Target
+from eagle.target.readout import Readout
+from tests.support import commands, tiny
+from tests.support.scripted import Oracle, decoder
+
+
+def exact_with_drafts(target, new_tokens=24):
+    ids = tiny.chat_ids("Is it so, is it so?").to(target.device)
+    expected = target.model.generate(ids, max_new_tokens=new_tokens)
+    output = decoder(target, Oracle(expected.tolist(), lambda p: p % 3), lookup=True).generate(
+        ids, max_new_tokens=new_tokens, return_dict_in_generate=True
+    )
+    assert output.sequences.tolist() == expected.tolist()
+    return output.acceptance_length > 1.3
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_family_through_capture_training_decoding_and_export(family, tmp_path):
+    model = tiny.model(family)
+    base = tiny.save(tmp_path / "base", model, max_shard_size="100KB" if "2" in family else "1GB")
+    data = tiny.prompts(tmp_path / "data.jsonl", 4)
+    commands.eagle(
+        "capture",
+        target=base,
+        data=data,
+        answer_tokens=20,
+        answer_temperature=0,
+        precision="fp32",
+        device="cpu",
+        out=tmp_path / "f",
+    )
+    store = Store(tmp_path / "f")
+    row = store[3]
+    with torch.no_grad():
+        stock = model(row.ids[None], output_hidden_states=True)
+    assert torch.allclose(
+        row.features, torch.cat([stock.hidden_states[tap][0] for tap in (2, 3, 4, -1)], 1), atol=2e-3, rtol=1e-3
+    )
+    teacher = Readout.of(model.config, model.get_output_embeddings().weight.detach())
+    assert torch.allclose(teacher(row.features[:, -32:]), stock.logits[0], atol=2e-3)
+
+    recipe = {"recipe__lr": 0.03, "recipe__lm_head": "trained", "recipe__teacher_temperature": 0.02}
+    commands.eagle("train", features=tmp_path / "f", max_steps=40, device="cpu", out=tmp_path / "run", **recipe)
+    prompt = row.ids[~row.mask][None]
+    output = eagle.load(tmp_path / "run" / "head", target=model, drafter="head", chain=2).generate(
+        prompt, max_new_tokens=20, return_dict_in_generate=True
+    )
+    assert torch.equal(output.sequences, model.generate(prompt, max_new_tokens=20))
+    assert output.acceptance_length > 1.5
+    assert exact_with_drafts(Target(model, forms=["transposed"]))
+
+    commands.eagle("export", head=tmp_path / "run" / "head", format="vllm", out=tmp_path / "vllm")
+    exported = transformers.AutoConfig.from_pretrained(tmp_path / "vllm")
+    assert exported.head_dim == tiny.FAMILIES[family][1].get("head_dim", 8)
+    if family.startswith("llama"):
+        assert exported.rope_parameters == model.config.rope_parameters
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        ("mamba", "cannot branch"),
+        ("qwen3_next", "linear_attention"),
+        ("vit", "does not generate text"),
+        ("t5", "does not generate text"),
+    ],
+)
+def test_models_that_cannot_be_targets_are_refused_with_the_reason(kind, reason, tmp_path):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(eagle.EagleError, match=reason):
+        eagle.load(target=tmp_path, drafter="ngram")
+
+
+def test_a_model_that_bypasses_the_attention_interface_is_refused():
+    model = transformers.BloomForCausalLM(
+        transformers.BloomConfig(vocab_size=99, hidden_size=16, n_layer=2, n_head=2, initializer_range=0.5)
+    )
+    with pytest.raises(eagle.EagleError, match="cannot verify a tree"):
+        eagle.load(target=model, drafter="ngram")
+
+
+@pytest.mark.parametrize("form", kernels.FORMS)
+def test_every_kernel_gives_the_stock_text_and_leaves_the_model_alone(form):
+    model = tiny.model("qwen2").bfloat16().float()
+    if form not in kernels.rank([model.lm_head.weight.detach()]):
+        pytest.skip(f"this build of PyTorch has no {form} kernel")
+    ids, modules = tiny.chat_ids("a"), [(type(m), sorted(vars(m))) for m in model.modules()]
+    before = model(ids).logits
+    target = Target(model, forms=[form])
+    assert target.forms == [form]
+    assert exact_with_drafts(target)
+    assert torch.equal(model(ids).logits, before)
+    assert [(type(m), sorted(vars(m))) for m in model.modules()] == modules
+    model(ids, labels=ids).loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_weights_that_need_32_bits_keep_them():
+    weight, x = torch.randn(64, 64), torch.randn(3, 64)
+    assert torch.equal(kernels.build(["half", "plain"], weight, None)(x), torch.nn.functional.linear(x, weight))
+
+
+def test_a_kernel_that_goes_wrong_falls_back_to_the_stock_layers(monkeypatch):
+    monkeypatch.setitem(kernels.FORMS, "transposed", lambda weight, bias: lambda x: 1.1 * x @ weight.T)
+    assert "transposed" not in kernels.rank([torch.randn(32, 32)])
+    monkeypatch.setattr(tuning, "fastest_forms", lambda model: ["transposed"])
+    target = Target(tiny.model())
+    assert target.forms == []
+    assert exact_with_drafts(target)
+
+
+def test_a_target_quantised_at_load_passes_the_check_and_decodes_its_own_text(head, base, tmp_path):
+    int8 = transformers.TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig())
+    model = eagle.load(head, quantization_config=int8, device="cpu")
+    ids = tiny.chat_ids("Q37?")
+    assert model.target.is_quantized
+    assert torch.equal(model.generate(ids, max_new_tokens=24), model.target.generate(ids, max_new_tokens=24))
+    assert exact_with_drafts(eagle.load(head, target=model.target)._target)
+    other = transformers.AutoModelForCausalLM.from_pretrained(
+        tiny.save(tmp_path, tiny.model(seed=1)), quantization_config=int8
+    )
+    with pytest.raises(eagle.MismatchError, match="weights"):
+        eagle.load(head, target=other)
+
+
+def test_a_target_spread_by_a_device_map(head, target, tmp_path):
+    places = {f"model.layers.{index}": "disk" if index % 2 else "cpu" for index in range(7)}
+    places |= {"model.embed_tokens": "cpu", "model.norm": "cpu", "model.rotary_emb": "cpu", "lm_head": "disk"}
+    model, ids = (
+        eagle.load(head, chain=3, device="cpu", device_map=places, offload_folder=tmp_path),
+        tiny.chat_ids("Q37?"),
+    )
+    assert torch.equal(model.generate(ids, max_new_tokens=12), target.model.generate(ids, max_new_tokens=12))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_step_compiles_with_no_graph_break_and_few_shapes(family, monkeypatch):
+    graphs, compile = [], torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: compile(f, fullgraph=True, backend=lambda g, _: graphs.append(g) or g.forward)
+    )
+    target = Target(tiny.model(family, num_hidden_layers=2), compile=True)
+    assert exact_with_drafts(target, new_tokens=40)
+    assert 1 <= len(graphs) <= 7
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile", [False, True])
+def test_decoding_on_an_accelerator(compile):
+    assert exact_with_drafts(Target(tiny.model().to(torch.accelerator.current_accelerator()), compile=compile))
+
+
+@pytest.mark.gpu
+def test_the_pipeline_on_an_accelerator_in_bf16(base, prompts, tmp_path):
+    commands.finish(
+        commands.start(
+            "-m",
+            "eagle",
+            "run",
+            f"target={base}",
+            f"data={prompts}",
+            "answer_tokens=16",
+            "dtype=bf16",
+            "max_steps=20",
+            "limit=2",
+            f"out={tmp_path}",
+            CUDA_VISIBLE_DEVICES="0",
+        )
+    )
+    report = json.loads((tmp_path / "eval" / "report.json").read_text())
+    assert (report["setup"]["dtype"], report["beyond_near_tie"]) == ("bfloat16", [])
+
+
+def test_rejected_drafts_leave_no_trace_in_the_cache(target):
+    cache = target.new_cache(1)
+    target.prefill([[1, 2, 3]], cache)
+    target.verify(np.array([[4, 9, 5, 8, 6]]), np.array([[-1, 0, 0, 1, 2]]), cache)
+    cache.commit([[0, 2, 4]])
+    logits, _ = target.verify(np.array([[7]]), np.array([[-1]]), cache)
+    assert torch.allclose(logits[0, 0], target.model(torch.arange(1, 8)[None]).logits[0, -1], atol=1e-3)
