@@ -18,8 +18,9 @@ def connect(device: str | None, timeout: timedelta) -> Any:
     launched = int(os.environ.get("WORLD_SIZE", 1))
     group = InitProcessGroupKwargs(backend="gloo" if on_cpu and (launched > 1 or deepspeed) else None, timeout=timeout)
     # cpu=True is what connects plain CPU ranks, but it also turns DeepSpeed off. The trainer does its own autocast.
-    accelerator = Accelerator(cpu=on_cpu and not deepspeed, kwargs_handlers=[group], mixed_precision="no")
-    if accelerator.num_processes != launched:
+    reachable = launched == 1 or "MASTER_ADDR" in os.environ
+    accelerator = reachable and Accelerator(cpu=on_cpu and not deepspeed, kwargs_handlers=[group], mixed_precision="no")
+    if not accelerator or accelerator.num_processes != launched:
         raise EagleError(
             f"{launched} processes were launched, but they are not connected, and each would do all the work. "
             "Launch with a file from configs/accelerate: accelerate launch --config_file ddp.yaml ..."

@@ -99,7 +99,7 @@ class Architecture(Checked):
 @dataclass
 class Recipe(Checked):
     optimizer: str
-    lr: float
+    lr: float | None
     weight_decay: float
     warmup: float
     clip: float
@@ -112,6 +112,7 @@ class Recipe(Checked):
     feature_noise: float
     lm_head: str
     scale_inputs: bool
+    attend_to_self: bool
     draft_vocab: int | None
 
 

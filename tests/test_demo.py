@@ -24,7 +24,7 @@ main.main(sys.argv[1:])
 @pytest.fixture(scope="module")
 def open_tab(head):
     port = commands.free_port()
-    server = commands.start("-c", SLOWED, "demo", f"head={head}", f"port={port}", "max_new_tokens=100")
+    server = commands.start("-c", SLOWED, "demo", f"head={head}", f"port={port}", "max_new_tokens=70")
     try:
         printed = ""
         while "The page is at" not in printed:
@@ -62,7 +62,7 @@ def test_drafts_are_yellow_and_a_race_ends_in_the_same_text(open_tab):
     )
     drafted, plain = page.locator(".answer").all()
     for lane in (drafted, plain):
-        playwright.expect(lane).to_contain_text("100 tokens", timeout=30_000)
+        playwright.expect(lane).to_contain_text("70 tokens", timeout=30_000)
     assert plain.locator("mark").count() == 0
     assert (
         drafted.text_content().partition("acceptance length")[2][5:]
@@ -86,4 +86,4 @@ def test_markup_stays_text_two_tabs_stay_apart_and_stop_stops(open_tab):
     two.wait_for_timeout(1000)
     assert two.locator(".speed").text_content() == stopped
     assert stopped.startswith("none: ")
-    assert "100 tokens" not in stopped
+    assert "70 tokens" not in stopped

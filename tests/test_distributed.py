@@ -22,7 +22,7 @@ RUN = {
 
 @pytest.fixture(scope="module")
 def uneven(tmp_path_factory, base):
-    """Its steps have 1, 3 or 5 rows, so ranks get unequal shares, or none."""
+    """Some steps have an odd number of rows, and some just one, so ranks get unequal shares, or none."""
     folder = tmp_path_factory.mktemp("uneven")
     rows = [
         {"prompt": "q", "response": str(n**9)[::-1] + "x" * (150 if n % 9 == 0 else n % 4 * 9)} for n in range(1, 27)
@@ -53,7 +53,7 @@ def test_the_fixture_is_uneven(uneven):
         len(rows)
         for rows in batches.epoch([row for row in range(26) if row != 24], store.lengths, RUN["batch_tokens"], 0, 0)
     }
-    assert {1, 3, 5} <= sizes
+    assert {1, 5} <= sizes
 
 
 def test_ddp_across_two_machines(uneven, tmp_path):

@@ -63,9 +63,23 @@ def _fresh(settings: TrainSettings, corpus: Corpus, teacher: Readout) -> Head:
     )
     if head.third:
         head.set_vocabulary(tokens)
+        if settings.recipe.attend_to_self:
+            _attend_to_self(head)
         if settings.recipe.lm_head != "random":
             head.lm_head.weight.copy_(teacher.weight[tokens])
     return head
+
+
+def _attend_to_self(head: Head) -> None:
+    """EAGLE-3 sees the newest token only through attention, and a random layer takes long to find it there.
+
+    With queries equal to keys, a row's best match is itself; and the values start as the embedding alone.
+    """
+    config, attention = head.config, head.layer.self_attn
+    width, group = config.hidden_size, config.num_attention_heads // config.num_key_value_heads
+    keys = attention.k_proj.weight.normal_(0, 2 / (2 * width) ** 0.5)
+    attention.q_proj.weight.copy_(keys.unflatten(0, (-1, config.head_dim)).repeat_interleave(group, 0).flatten(0, 1))
+    attention.v_proj.weight.zero_()[:, :width] = torch.nn.init.orthogonal_(torch.empty(len(keys), width))
 
 
 def _warm(settings: TrainSettings, corpus: Corpus) -> Head:

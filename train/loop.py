@@ -29,6 +29,7 @@ from train.engine import Engine, compute_dtype
 from train.initial import initial_head
 from train.metrics import Metrics
 from train.objective import Objective
+from train.optimizer import default_learning_rate
 
 CHAIN = 3  # the drafts that validation measures
 PATIENCE = 5  # steps in a row whose gradient is not finite
@@ -79,6 +80,9 @@ class Trainer:
         )
         whole_epochs = (len(batches.epoch(*self.plan, number)) for number in range(settings.epochs))
         self.total = sum(whole_epochs) if settings.max_steps is None else settings.max_steps
+        self.peak_lr = settings.recipe.lr or default_learning_rate(
+            self.engine.optimizer_name, head.config.hidden_size, self.total
+        )
         self.metrics = (
             Metrics(Path(settings.out), self.state.step, settings.wandb, record.resolved(settings))
             if accelerator.is_main_process
@@ -161,7 +165,7 @@ class Trainer:
 
     def _learning_rate(self) -> float:
         recipe, done = self.settings.recipe, self._done()
-        return recipe.lr * min((done + 1 / self.total) / (recipe.warmup or 1e-9), 1) * (1 - done)
+        return self.peak_lr * min((done + 1 / self.total) / (recipe.warmup or 1e-9), 1) * (1 - done)
 
     def _load(self, step: tuple[int, list[int]]) -> tuple[list[tuple[Packed, float]], int]:
         """This rank's micro-batches. The loss is a mean over the trained positions of all ranks."""
@@ -228,7 +232,7 @@ class Trainer:
             "rows": len(self.corpus.training),
             "answer_tokens": int(self.corpus.token_counts.sum()),
             "steps": self.state.step,
-            "recipe": asdict(settings.recipe) | {"optimizer": self.engine.optimizer_name},
+            "recipe": asdict(settings.recipe) | {"optimizer": self.engine.optimizer_name, "lr": self.peak_lr},
             "validation": self.state.best,
         }
         return Binding(

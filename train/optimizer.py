@@ -15,6 +15,11 @@ BETAS = (0.9, 0.95)
 MOMENTUM = 0.9
 
 
+def default_learning_rate(optimizer: str, width: int, steps: int) -> float:
+    """The best for Muon at width 576 and about 100 steps, carried over by the usual power laws."""
+    return (0.02 if optimizer == "muon" else 0.003) * min(576 / width, 1) ** 0.5 * min(100 / max(steps, 1), 1) ** 0.4
+
+
 def make_optimizer(model: nn.Module, recipe: Recipe, muon: bool, dtype: torch.dtype) -> torch.optim.Optimizer:
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     matrices = [name for name, parameter in trained.items() if parameter.ndim == 2 and "lm_head" not in name]
@@ -22,12 +27,12 @@ def make_optimizer(model: nn.Module, recipe: Recipe, muon: bool, dtype: torch.dt
         {"params": [trained[name] for name in matrices], "weight_decay": recipe.weight_decay, "muon": muon},
         {"params": [p for name, p in trained.items() if name not in matrices], "weight_decay": 0.0, "muon": False},
     ]
-    return Muon(groups, recipe.lr, dtype) if muon else torch.optim.AdamW(groups, recipe.lr, BETAS)
+    return Muon(groups, dtype) if muon else torch.optim.AdamW(groups, betas=BETAS)  # each step sets the rate
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, groups: list[dict], lr: float, dtype: torch.dtype) -> None:
-        super().__init__(groups, {"lr": lr})
+    def __init__(self, groups: list[dict], dtype: torch.dtype) -> None:
+        super().__init__(groups, {"lr": 0.0})
         self.dtype = dtype
 
     @torch.no_grad()

@@ -1,5 +1,5 @@
 optimizer: muon  # or adamw
-lr: 3.0e-3  # at its peak; it falls linearly to zero
+lr: null  # at its peak, from where it falls linearly to zero; default: lower for wider heads and longer runs
 weight_decay: 0.1
 warmup: 0.03  # as a share of the run
 clip: 1.0  # the gradient's norm
@@ -8,8 +8,9 @@ unroll: 2  # draft steps that are trained
 unroll_decay: 0.8  # the weight of each step against the one before
 token_weight: 1.0  # of the cross-entropy against the target's distribution
 teacher_temperature: 1.0  # of that distribution
-feature_weight: 2.0  # of the smooth L1 distance to the target's final state
+feature_weight: 6.0  # of the smooth L1 distance to the target's final state
 feature_noise: 0.0  # uniform on the input features, times 512 / length
 lm_head: frozen  # the target's own rows, `frozen` or `trained`; or `random` and trained
 scale_inputs: true  # train on taps of unit size, and fold the scales into fc afterwards
+attend_to_self: true  # start with attention that passes the newest token's embedding on
 draft_vocab: null  # default: enough for 98.5% of the answers, up to 32,000

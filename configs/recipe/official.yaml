@@ -11,5 +11,6 @@ unroll: 7
 feature_weight: 0.0
 lm_head: random
 scale_inputs: false
+attend_to_self: false
 draft_vocab: 32000
 teacher_temperature: 1.0
