@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -89,9 +89,17 @@ def prepare(conversation: Conversation, template: Template, settings: CaptureSet
 
 class Answerer:
     def __init__(
-        self, target: Target, template: Template, settings: CaptureSettings, taps: Sequence[int], deadline: float
+        self,
+        target: Target,
+        template: Template,
+        settings: CaptureSettings,
+        taps: Sequence[int],
+        deadline: float,
+        count: Callable[[int], None],
     ) -> None:
+        """`count` is told of answer tokens as they come, long before their conversations finish."""
         self.target, self.template, self.settings, self.taps, self.deadline = target, template, settings, taps, deadline
+        self._count = count
         self.refused = Tally()  # by the server
 
     def __call__(self, jobs: Sequence[Job]) -> Iterator[list[Row]]:
@@ -127,7 +135,7 @@ class Answerer:
         rows = min(
             self.settings.capture_batch, _cache_room(self.target) // (jobs[-1].prompt_tokens + jobs[-1].answer_tokens)
         )
-        for request in generate(self.target, queue, max(rows, 1), self.template.stops, self.taps):
+        for request in generate(self.target, queue, max(rows, 1), self.template.stops, self.taps, self._count):
             job: Job = request.owner
             if masking.answered(request.prompt, request.answer).append_to(job.texts):
                 job.features.pop()
@@ -184,6 +192,7 @@ class Answerer:
                 )
                 for member in group:
                     member.features = [next(features) for _ in member.texts]
+                    self._count(sum(sum(text.mask) for text in member.texts))
                     yield member.rows()
                 group = []
 

@@ -74,6 +74,9 @@ class Capture:
         self.template.require_usable()
         self._reserved = {question.messages[0]["content"] for question in shipped_questions()}
         self.tokens = self.most_tokens = 0  # answer tokens so far, and how many those answers might have had
+        self._room = 0.0  # what is left of this round, in tokens that answers may have
+        # A deadline is only noticed between rounds, and a round's own prompts are written ahead.
+        self._round_size = 4 * settings.capture_batch * accelerator.num_processes if settings.capture_minutes else ROUND
 
     def run(self) -> None:
         manifest = self._open()
@@ -172,9 +175,6 @@ class Capture:
     def _fill(self, target: Target, manifest: Manifest, stored: Counter[int], conversations: int | None) -> None:
         settings, accelerator, tally = self.settings, self.accelerator, Tally()
         deadline = time.monotonic() + 60 * (settings.capture_minutes or math.inf)
-        answer = Answerer(
-            target, self.template, settings, manifest.taps if manifest.precision != "none" else (), deadline
-        )
         writer = Writer(self.folder, manifest.precision, int(settings.shard_mb * 2**20))
         jobs, numbers = self._jobs(target, tally), itertools.count()
         by_tokens = settings.max_tokens is not None
@@ -182,16 +182,20 @@ class Capture:
         with progress.bar(
             "Capturing", settings.max_tokens or conversations, "token" if by_tokens else "row", done
         ) as bar:
+
+            def advance(amount: int) -> None:
+                bar.update(min(amount * accelerator.num_processes, (bar.total or math.inf) - bar.n))
+
+            taps = manifest.taps if manifest.precision != "none" else ()
+            answer = Answerer(target, self.template, settings, taps, deadline, advance if by_tokens else lambda _: None)
             while batch := self._round(jobs):
                 for job in batch:
                     job.number = next(numbers)
                 mine = batch[accelerator.process_index :: accelerator.num_processes]
                 for rows in answer([job for job in mine if job.number not in stored]):
                     writer.add(rows)
-                    stored[rows[0].conversation] = tokens = sum(int(row.mask.sum()) for row in rows)
-                    bar.update(
-                        min((tokens if by_tokens else 1) * accelerator.num_processes, (bar.total or math.inf) - bar.n)
-                    )
+                    stored[rows[0].conversation] = sum(int(row.mask.sum()) for row in rows)
+                    advance(not by_tokens)
                 writer.flush()
                 reports = launch.gather(
                     accelerator, (sum(stored[job.number] for job in mine), time.monotonic() > deadline)
@@ -236,9 +240,6 @@ class Capture:
         """
         fill = self.tokens / self.most_tokens if self.tokens else 1
         self._room = ((self.settings.max_tokens or math.inf) - self.tokens) / fill
-        self._round_size = (
-            4 * self.settings.capture_batch * self.accelerator.num_processes if self.settings.capture_minutes else ROUND
-        )
         batch: list[Job] = []
         while self._room > 0 and len(batch) < self._round_size and (job := next(jobs, None)):
             batch.append(job)

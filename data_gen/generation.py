@@ -1,7 +1,7 @@
 """Batched generation that keeps its features, and refills its rows as they finish."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
@@ -31,9 +31,17 @@ class Request:
 
 @torch.inference_mode()
 def generate(
-    target: Target, queue: deque[Request], rows: int, stops: Collection[int], taps: Sequence[int]
+    target: Target,
+    queue: deque[Request],
+    rows: int,
+    stops: Collection[int],
+    taps: Sequence[int],
+    count: Callable[[int], None] | None = None,
 ) -> Iterator[Request]:
-    """Yields each request when it is answered. The caller may add to the queue, or clear it, meanwhile."""
+    """Yields each request when it is answered. The caller may add to the queue, or clear it, meanwhile.
+
+    `count` is told how many answer tokens each pass wrote.
+    """
     slots: list[Request | None] = [None] * min(rows, len(queue))
     cache = target.new_cache(len(slots), max((len(request.prompt) + request.limit for request in queue), default=0) + 1)
     while queue or any(slots):
@@ -42,8 +50,8 @@ def generate(
             while queue and idle:
                 group = _take(queue, len(idle))
                 cache.assign(idle[: len(group)], _prefill(target, group, taps))
-                for request in group:
-                    slots[idle.pop(0)] = request
+                for admitted in group:
+                    slots[idle.pop(0)] = admitted
             if idle:
                 cache.select([row for row, request in enumerate(slots) if request])
                 slots = [request for request in slots if request]
@@ -52,6 +60,8 @@ def generate(
         logits, features = target.verify(tokens, np.full_like(tokens, -1), cache, taps)
         cache.commit([[0] if request else [] for request in slots])
         picks, features = _pick(logits[:, 0], slots), features.cpu()
+        if count:
+            count(sum(request is not None for request in slots))
         for row, request in enumerate(slots):
             if request is None:
                 continue

@@ -25,7 +25,7 @@ class Server:
         self.url = f"{base.removesuffix('/v1')}/v1/chat/completions"
 
     def answer(self, conversation: Conversation, history: list[Message], seed: int, temperature: float) -> Message:
-        body = {
+        body: dict[str, Any] = {
             "model": self.settings.server_model or self.settings.target,
             "messages": [_on_the_wire(message) for message in history],
             "max_tokens": self.settings.answer_tokens,

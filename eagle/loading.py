@@ -95,12 +95,11 @@ class Parts:
         if smaller:
             require_draft_model(source, smaller)
         tuned = Target(source.load(device, dtype, **options), compile=compile)
-        template = (
-            source.template(binding and binding.chat_template, binding and binding.template_args)
-            if source.has_tokenizer
-            else None
-        )
-        draft = smaller and Target(smaller.load() if smaller.model else smaller.load(tuned.device, tuned.model.dtype))
+        template = draft = None
+        if source.has_tokenizer:
+            template = binding.template(source) if binding else source.template()
+        if smaller:
+            draft = Target(smaller.load() if smaller.model else smaller.load(tuned.device, tuned.model.dtype))
         return cls(source, tuned, template, module, binding, head and str(head), draft)
 
     @classmethod

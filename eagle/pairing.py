@@ -34,7 +34,8 @@ def open_target(
 def require_draft_model(source: Source, draft: Source) -> None:
     """A draft model must read and write the target's token ids, and be another model."""
     config = draft.config
-    mine, theirs = (side.tokenizer.get_vocab() if side.has_tokenizer else {} for side in (source, draft))
+    mine: dict[str, int] = source.tokenizer.get_vocab() if source.has_tokenizer else {}
+    theirs: dict[str, int] = draft.tokenizer.get_vocab() if draft.has_tokenizer else {}
     shared = min(len(mine), len(theirs))  # one may have a few more special tokens at the end
     by_id = {index: token for token, index in theirs.items()}
     different = sum(by_id.get(index) != token for token, index in mine.items() if index < shared)

@@ -58,9 +58,9 @@ def speed(source: Source, data: str, rows: int, batch: int, tokens: int) -> None
         written += sum(map(len, answers))
         texts = sorted((prompt + answer for prompt, answer in zip(prompts[at:], answers, strict=False)), key=len)
         for first in range(0, len(texts), 8):  # small groups of like length waste little on padding
-            ids, mask = timing.padded(texts[first : first + 8], stops[0], target.device)
+            padded, mask = timing.padded(texts[first : first + 8], stops[0], target.device)
             states = target.model.get_decoder()(
-                ids, attention_mask=mask, output_hidden_states=True, use_cache=False
+                padded, attention_mask=mask, output_hidden_states=True, use_cache=False
             ).hidden_states
             torch.cat([states[tap] for tap in taps], -1).cpu()
     theirs = written / (time.perf_counter() - start)

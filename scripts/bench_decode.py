@@ -22,6 +22,7 @@ from eagle.evaluate.evaluation import generate_options
 from eagle.evaluate.questions import read_questions
 from eagle.head.module import Head
 from eagle.loading import Parts
+from eagle.model import Model
 from eagle.target.forward import Target
 from eagle.target.source import pick_device
 
@@ -36,14 +37,30 @@ _SHAPE_FIELDS = (
 )
 
 
-def compare(
-    contenders: dict[str, timing.Contender], prompts: list[list[int]], options: dict[str, Any], rows: int = 1
-) -> None:
-    """The first contender is the baseline."""
-    timing.race(contenders, prompts[:rows], options | {"max_new_tokens": 4}, 0)
-    rounds = [
-        timing.race(contenders, prompts[at : at + rows], options, at // rows) for at in range(0, len(prompts), rows)
-    ]
+def in_step(models: dict[str, Model], prompts: list[list[int]], options: dict[str, Any]) -> dict[str, timing.Timed]:
+    """Takes turns pass by pass, so that even a machine whose speed drifts by the second shows small differences."""
+    runs, seconds = {}, dict.fromkeys(models, 0.0)
+    for name, model in models.items():
+        ids, mask = timing.padded(prompts, options["pad_token_id"], model.device)
+        runs[name] = model._start(model._prepare(ids, options | {"attention_mask": mask}), 0)
+    while going := [name for name, (batch, _) in runs.items() if any(row.room for row in batch.all)]:
+        name = min(going, key=lambda name: sum(len(row.drafted) for row in runs[name][0].all))
+        start = time.perf_counter()
+        next(runs[name][1])
+        seconds[name] += time.perf_counter() - start
+    return {name: timing.Timed.of(batch, seconds[name], 0) for name, (batch, _) in runs.items()}
+
+
+def compare(contenders: dict[str, Any], prompts: list[list[int]], options: dict[str, Any], rows: int = 1) -> None:
+    """The first contender is the baseline. Our own models race pass by pass, and others answer by answer."""
+
+    def race(at: int, options: dict[str, Any]) -> dict[str, timing.Timed]:
+        if all(isinstance(contender, Model) for contender in contenders.values()):
+            return in_step(contenders, prompts[at : at + rows], options)
+        return timing.race(contenders, prompts[at : at + rows], options, at // rows)
+
+    race(0, options | {"max_new_tokens": 2})
+    rounds = [race(at, options) for at in range(0, len(prompts), rows)]
     work = {name: np.array([(sum(map(len, r[name].answers)), r[name].seconds) for r in rounds]) for name in contenders}
     baseline = next(iter(contenders))
     for name in contenders:
@@ -58,18 +75,18 @@ def compare(
 
 
 def run(case: str, parts: Parts, prompts: list[list[int]], options: dict[str, Any]) -> None:
-    model, plain = parts.target.model, timing.ours(parts.model("none"))
+    model, plain = parts.target.model, parts.model("none")
     if case == "useless" and parts.head:
         useless = replace(parts, head=Head(parts.head.config))
-        compare({"plain": plain, "random head": timing.ours(useless.model("head"))}, prompts, options)
+        compare({"plain": plain, "random head": useless.model("head")}, prompts, options)
     elif case == "batch":
-        compare({"plain": plain, "auto": timing.ours(parts.model("auto"))}, prompts, options, rows=8)
+        compare({"plain": plain, "auto": parts.model("auto")}, prompts, options, rows=8)
     elif case == "lookup":
         theirs = {f"transformers, lookup of {n}": timing.stock(model, prompt_lookup_num_tokens=n) for n in (3, 10)}
         compare(theirs | {"ngram": timing.ours(parts.model("ngram"))}, prompts, options)
     elif case == "assisted" and parts.draft:
         theirs = {"transformers, assisted": timing.stock(model, assistant_model=parts.draft.model)}
-        compare(theirs | {"plain": plain, "model": timing.ours(parts.model("model"))}, prompts, options)
+        compare(theirs | {"plain": timing.ours(plain), "model": timing.ours(parts.model("model"))}, prompts, options)
     elif case == "temperature":
         chain = parts.model("head" if parts.head else "model", chain=1)
         contenders = {f"draft_temperature={t}": timing.ours(chain, draft_temperature=t) for t in (0, 0.4, 0.7, 1, 1.5)}

@@ -54,7 +54,8 @@ def plain_loss(head: Head, embedding: Tensor, rows: list[Row]) -> Tensor:
     length, group = ids.shape[1], CONFIG.num_attention_heads // CONFIG.num_key_value_heads
     teacher = (features[..., -WIDTH:] @ embedding.T)[..., head.t2d].softmax(-1)
     causal = torch.full((length, length), -torch.inf, device=ids.device).triu(1)
-    state, loss, pairs = head.first_state(features[..., :-WIDTH]), embedding.new_zeros(()), []
+    state, loss = head.first_state(features[..., :-WIDTH]), embedding.new_zeros(())
+    pairs: list[list[Tensor]] = []
 
     def attend(query: Tensor) -> Tensor:
         query = query * CONFIG.head_dim**-0.5

@@ -13,7 +13,7 @@ from eagle import settings
 from eagle.cli import options
 from eagle.errors import EagleError
 
-SCHEMAS: dict[str, type] = {
+SCHEMAS: dict[str, type[settings.Checked]] = {
     "capture": settings.CaptureSettings,
     "train": settings.TrainSettings,
     "preview": settings.PreviewSettings,

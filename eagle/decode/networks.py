@@ -60,7 +60,8 @@ class HeadNetwork:
     temperature = 0.7
 
     def __init__(self, head: Head, target: Target) -> None:
-        self.taps, self.device = head.config.taps, target.device
+        self.taps: Sequence[int] = head.config.taps
+        self.device = target.device
         self.embedding = dense(target.model.get_input_embeddings()).to(self.device)
         self.head = copy.deepcopy(head).to(self.device).requires_grad_(False)
         for parameter in self.head.parameters():  # RoPE's frequencies stay in fp32

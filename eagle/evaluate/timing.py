@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from eagle.decode.batch import Batch
 from eagle.model import Model
 
 
@@ -18,9 +19,11 @@ class Timed:
     answers: list[list[int]]
     seconds: float
     first_token: float  # seconds
-    steps: list[list[int]] = field(
-        default_factory=list
-    )  # for each row, the tokens that each pass gave; the prompt's first
+    steps: list[list[int]]  # for each row, the tokens that each pass gave; the prompt's first
+
+    @classmethod
+    def of(cls, batch: Batch, seconds: float, first_token: float) -> "Timed":
+        return cls([row.answer for row in batch.all], seconds, first_token, [_steps(row.drafted) for row in batch.all])
 
 
 Contender = Callable[[Sequence[list[int]], dict[str, Any]], Timed]  # takes prompts, and the options of generate
@@ -39,8 +42,7 @@ def ours(model: Model, seed: int = 0, draft_temperature: float | None = None) ->
         batch, passes = model._start(model._prepare(ids, options | {"attention_mask": mask}), seed, draft_temperature)
         for _ in passes:
             first = first or time.perf_counter() - start
-        seconds = time.perf_counter() - start
-        return Timed([row.answer for row in batch.all], seconds, first, [_steps(row.drafted) for row in batch.all])
+        return Timed.of(batch, time.perf_counter() - start, first)
 
     return answer
 

@@ -53,10 +53,9 @@ class Manifest:
             )
         saved = files.read_json(folder / MANIFEST, FORMAT_VERSION)
         try:
-            return cls(
-                **{field.name: saved[field.name] for field in fields(cls)}
-                | {"fingerprint": Fingerprint(**saved["fingerprint"])}
-            )
+            known = {field.name: saved[field.name] for field in fields(cls)}
+            known["fingerprint"] = Fingerprint(**saved["fingerprint"])
+            return cls(**known)
         except (KeyError, TypeError) as error:
             raise EagleError(f"{folder / MANIFEST} is damaged: {error}") from error
 

@@ -37,7 +37,7 @@ class HeadConfig:
 
     @classmethod
     def for_target(
-        cls, target: Any, kind: str, taps: tuple[int, ...], draft_vocab_size: int, **flags: bool
+        cls, target: Any, kind: str, taps: tuple[int, ...], draft_vocab_size: int, **flags: Any
     ) -> "HeadConfig":
         """One Llama layer of the target's size, whatever the target's family."""
         heads, rope = target.num_attention_heads, rope_parameters(target)
@@ -93,7 +93,8 @@ class HeadConfig:
             }
             given = {field.name: saved[field.name] for field in fields(cls) if saved.get(field.name) is not None}
             scaling = None if rope["rope_type"] == "default" else rope
-            return cls(**defaults | given | {"kind": kind, "taps": taps, "rope_theta": theta, "rope_scaling": scaling})
+            own: dict[str, Any] = {"kind": kind, "taps": taps, "rope_theta": theta, "rope_scaling": scaling}
+            return cls(**defaults | given | own)
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise EagleError(f"The head's config.json lacks a field, or has a wrong one: {error}") from error
 

@@ -20,6 +20,7 @@ from eagle.head.config import ARCHITECTURES, TAPS_KEY, HeadConfig
 from eagle.head.module import Head
 from eagle.target.fingerprint import Fingerprint
 from eagle.target.source import Source
+from eagle.target.template import Template
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, BINDING = "config.json", "model.safetensors", "eagle.json"
@@ -35,6 +36,10 @@ class Binding:
     template_args: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] | None = None
     adoption: dict[str, Any] | None = None
+
+    def template(self, source: Source) -> Template:
+        """The one that the head was trained under."""
+        return source.template(self.chat_template, self.template_args)
 
     def require(self, source: Source) -> None:
         name = (
@@ -108,7 +113,8 @@ def load_head(name: str | os.PathLike) -> tuple[Head, Binding]:
     try:
         kind = {name: kind for kind, name in ARCHITECTURES.items()}[config["architectures"][0]]
         known = {key: saved[key] for key in Binding.__dataclass_fields__}
-        binding, taps = Binding(**known | {"fingerprint": Fingerprint(**saved["fingerprint"])}), tuple(saved["taps"])
+        known["fingerprint"] = Fingerprint(**saved["fingerprint"])
+        binding, taps = Binding(**known), tuple(saved["taps"])
     except (KeyError, TypeError, IndexError) as error:
         raise EagleError(f"The {BINDING} or {CONFIG} of {name} is damaged: {error} is missing or unknown.") from error
     if tuple(config.get(TAPS_KEY, taps)) != taps:

@@ -38,7 +38,7 @@ def adopt(settings: AdoptSettings) -> str:
     found = foreign.read(settings.head, config)
     head, before = found.head, found.binding
     taps, *rivals = _candidates(found, settings.taps, config.num_hidden_layers)
-    template = source.template(before and before.chat_template, before and before.template_args)
+    template = before.template(source) if before else source.template()
     target = Target(source.load(settings.device, settings.dtype))
     texts = _answers(target, template, settings)
     measured = {
@@ -70,7 +70,12 @@ def adopt(settings: AdoptSettings) -> str:
         "warnings": warnings,
     }
     binding = Binding(
-        source.name, source.fingerprint(), template.text, template.arguments, before and before.training, adoption
+        source.name,
+        source.fingerprint(),
+        template.text,
+        template.arguments,
+        before.training if before else None,
+        adoption,
     )
     save_head(Path(settings.out), head, binding)
     return "\n".join(

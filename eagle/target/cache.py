@@ -82,8 +82,10 @@ class KVCache:
         width = taken.shape[1] if self.static else int(np.flatnonzero((slot_positions != FREE).any(0))[-1]) + 1
         visible = np.repeat(taken[:, None, :width], new, axis=1)
         visible[every[:, None], :, self._slots] = self._lineage[:, old:].transpose(0, 2, 1)
-        arrays = self._staged_positions[:, old:], self._slots[:, old:], visible, slot_positions[:, :width]
-        return Pass(self.layers, taken.shape[1], *(self.tensor(array) for array in arrays))
+        positions, slots = self.tensor(self._staged_positions[:, old:]), self.tensor(self._slots[:, old:])
+        return Pass(
+            self.layers, taken.shape[1], positions, slots, self.tensor(visible), self.tensor(slot_positions[:, :width])
+        )
 
     def commit(self, paths: Sequence[Sequence[int]]) -> None:
         """Keeps the staged tokens on each row's path, and frees the others."""

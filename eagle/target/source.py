@@ -49,9 +49,9 @@ class Source:
         self, target: Any, tokenizer: Any = None, trust_remote_code: bool = False, revision: str | None = None
     ) -> None:
         self.model: Any = target if isinstance(target, torch.nn.Module) else None
-        name = os.path.expanduser(target) if self.model is None else self.model.name_or_path
+        name: str = os.path.expanduser(target) if self.model is None else str(self.model.name_or_path or "")
         self.name = os.path.abspath(name) if name and os.path.isdir(name) else name or "the model in memory"
-        self._options = {"trust_remote_code": trust_remote_code, "revision": revision}
+        self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
         if tokenizer is not None:
             self.tokenizer = tokenizer
 
@@ -192,7 +192,7 @@ class Source:
         if os.path.isdir(self.name):
             return Path(self.name, name) if Path(self.name, name).is_file() else None
         try:
-            return Path(hf_hub_download(self.name, name, revision=self._options["revision"]))  # type: ignore[call-overload]
+            return Path(hf_hub_download(self.name, name, revision=self._options["revision"]))
         except EntryNotFoundError:
             return None
 

@@ -11,12 +11,21 @@ import torch
 from tests.support import commands, tiny
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
-TRAINING = {"max_steps": 4, "save_every": 2, "recipe__draft_vocab": 16, "recipe__lr": 0.02, "mixed_precision": "no", "device": "cpu"}
+TRAINING = {
+    "max_steps": 4,
+    "save_every": 2,
+    "recipe__draft_vocab": 16,
+    "recipe__lr": 0.02,
+    "mixed_precision": "no",
+    "device": "cpu",
+}
 
 
 def target(folder):
     """Its weights come from whole numbers, so they are the same under any release of any library."""
-    model = tiny.model(hidden_size=8, intermediate_size=8, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=4)
+    model = tiny.model(
+        hidden_size=8, intermediate_size=8, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=4
+    )
     for number, (_, parameter) in enumerate(sorted(model.named_parameters()), 1):
         parameter.data = ((torch.arange(parameter.numel()) + 31 * number) ** 3 % 251 - 125).view_as(parameter) / 128
     return tiny.save(folder, model)
@@ -32,11 +41,19 @@ def main(version):
     os.chdir(folder)
     base, data = target(Path("tiny")), tiny.prompts(Path("prompts.jsonl"), 2)
     for precision in ("bf16", "int8"):
-        commands.eagle("capture", target=base, data=data, answer_tokens=6, precision=precision, out=f"store-{precision}")
+        commands.eagle(
+            "capture", target=base, data=data, answer_tokens=6, precision=precision, out=f"store-{precision}"
+        )
     commands.eagle("train", features="store-bf16", out="run", **TRAINING)
     row, head = Store(Path("store-bf16"))[0], load_head("run/head")[0]
-    outputs = unroll(head, Source(base).vocabulary_matrices()[0], pack([row], [*head.config.taps, -1], head.config.taps), 2)
-    expected = {"ids": row.ids.tolist(), "features": row.features[-1].tolist(), "logits": head.lm_head(outputs)[1, 0].tolist()}
+    outputs = unroll(
+        head, Source(base).vocabulary_matrices()[0], pack([row], [*head.config.taps, -1], head.config.taps), 2
+    )
+    expected = {
+        "ids": row.ids.tolist(),
+        "features": row.features[-1].tolist(),
+        "logits": head.lm_head(outputs)[1, 0].tolist(),
+    }
     Path("expected.json").write_text(json.dumps(expected) + "\n")
     for path in Path().rglob("*.json"):
         path.write_text(path.read_text().replace(f"{folder}/", ""))
