@@ -46,7 +46,8 @@ _DECIDE_ROWS = (
 def main(settings: CaptureSettings) -> None:
     accelerator = launch.connect(settings.device, timedelta(days=1))  # ranks may finish a round hours apart
     folder = Path(settings.out)
-    Capture(settings, accelerator, folder).run()
+    with files.exclusive(folder):
+        Capture(settings, accelerator, folder).run()
     if accelerator.is_main_process:
         tokens = sum(sum(Shard(path).answer_tokens) for path in shards_in(folder))
         print(f"Features of {tokens:,} answer tokens are in {folder}")

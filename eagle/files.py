@@ -3,8 +3,9 @@
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,32 @@ def remove_partials(folder: Path) -> None:
     """Clears what a killed process left half written."""
     for path in folder.glob(f".*{PARTIAL}"):
         remove(path)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Keeps a second run out of the folder, where the system can lock one. The lock ends with the process."""
+    if sys.platform == "win32" or os.environ.get("RANK", "0") != "0":
+        yield
+        return
+    import fcntl
+
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise EagleError(f"Another process is writing to {folder}. Wait for it, or end it.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+    finally:
+        os.close(handle)
+        with suppress(OSError):  # a run that wrote nothing leaves nothing
+            for path in created:
+                path.rmdir()
 
 
 def require_unused(folder: Path) -> None:

@@ -18,6 +18,10 @@ from eagle.target.forward import Target
 from eagle.target.source import Source
 from eagle.target.template import Template
 
+# Options of from_pretrained:
+_DOWNLOADING = ("revision", "token", "cache_dir", "local_files_only")
+_PLACING = ("quantization_config", "device_map", "max_memory", "offload_folder", "attn_implementation")
+
 
 def load(
     head: str | os.PathLike | None = None,
@@ -90,11 +94,15 @@ class Parts:
         trust_remote_code: bool,
         **options: Any,
     ) -> "Parts":
-        source, module, binding = open_target(head, target, tokenizer, trust_remote_code, options.pop("revision", None))
+        hub = {name: options.pop(name) for name in _DOWNLOADING if name in options}
+        source, module, binding = open_target(head, target, tokenizer, trust_remote_code, **hub)
         smaller = None if draft_model is None else Source(draft_model, trust_remote_code=trust_remote_code)
         if smaller:
             require_draft_model(source, smaller)
-        tuned = Target(source.load(device, dtype, **options), compile=compile)
+        loaded = source.load(device, dtype, **options)
+        if binding and options.keys() - _PLACING:  # others can choose different files, or change the config
+            binding.require(Source(loaded, source.tokenizer, trust_remote_code, **hub))
+        tuned = Target(loaded, compile=compile)
         template = draft = None
         if source.has_tokenizer:
             template = binding.template(source) if binding else source.template()

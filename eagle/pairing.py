@@ -12,12 +12,12 @@ from eagle.target.source import Source
 
 
 def open_target(
-    head: Any, target: Any, tokenizer: Any = None, trust_remote_code: bool = False, revision: str | None = None
+    head: Any, target: Any, tokenizer: Any = None, trust_remote_code: bool = False, **hub: Any
 ) -> tuple[Source, Head | None, Binding | None]:
     if head is None:
         if target is None:
             raise EagleError("Nothing to load: give a head, or target= for drafting without one.")
-        return Source(target, tokenizer, trust_remote_code, revision), None, None
+        return Source(target, tokenizer, trust_remote_code, **hub), None, None
     module, binding = load_head(head)
     if target is None and os.path.isabs(binding.target) and not os.path.isdir(binding.target):
         raise EagleError(
@@ -26,7 +26,7 @@ def open_target(
         )
     if tokenizer is None and isinstance(target, torch.nn.Module) and not target.name_or_path:
         tokenizer = Source(binding.target, trust_remote_code=trust_remote_code).tokenizer
-    source = Source(binding.target if target is None else target, tokenizer, trust_remote_code, revision)
+    source = Source(binding.target if target is None else target, tokenizer, trust_remote_code, **hub)
     binding.require(source)
     return source, module, binding
 

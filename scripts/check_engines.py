@@ -18,7 +18,10 @@ from eagle.loading import Parts
 from eagle.publish import engines
 
 HERE = Path(__file__).resolve().parent / "engines"
-PACKAGES = {"vllm": ["vllm==0.32.0"], "speculators": ["speculators==0.9.0", "hs-connectors==0.9.0"]}
+PACKAGES = {
+    "vllm": ["vllm==0.32.0", "xgrammar==0.2.8", "apache-tvm-ffi==0.1.11", "outlines_core==0.2.14"],
+    "speculators": ["speculators==0.9.0", "hs-connectors==0.9.0"],
+}
 
 
 def environment(name: str, parent: Path) -> Path:

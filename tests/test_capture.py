@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from eagle import files
 from eagle.features import shard
 from eagle.features.store import Store
 from tests.support import commands, tiny
@@ -155,6 +156,12 @@ def test_states_that_overflow_fp16_fail_clearly(prompts, tmp_path):
     assert "bfloat16" in message
     with pytest.raises(ValueError, match="overflow"):
         shard.encode(shard.Row(0, torch.ones(1), torch.ones(1), torch.tensor([[7e4]]).half()), "bf16")
+
+
+def test_two_runs_cannot_write_to_one_folder(base, prompts, store, tmp_path):
+    with files.exclusive(tmp_path):
+        assert "Another process" in commands.refusal("capture", target=base, data=prompts, out=tmp_path)
+        assert "Another process" in commands.refusal("train", features=store, out=tmp_path)
 
 
 def test_someone_elses_folder_is_left_alone(base, prompts, tmp_path):

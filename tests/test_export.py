@@ -93,6 +93,7 @@ def test_each_engines_own_conventions(base, target, tmp_path):
     key = "eagle_aux_hidden_state_layer_ids"
     saved(tmp_path / "taps", random_head(target.config, "eagle3", taps=(1, 3, 6)), base)
     assert export("taps", "vllm")[key] == export("taps", "speculators")[key] == [1, 3, 6]
+    assert "embed_tokens.weight" in load_file(tmp_path / "taps-speculators" / "model.safetensors")
     assert export("taps", "sglang")["eagle_config"][key] == [0, 2, 5]
     assert foreign.read(tmp_path / "taps-sglang", target.config).head.config.taps == (1, 3, 6)
     assert "other taps" in commands.refusal("export", head=tmp_path / "taps", format="official", out=tmp_path / "x")

@@ -67,6 +67,14 @@ def test_the_same_target_passes_however_it_was_saved(head, tmp_path, save):
     assert "fits" in commands.eagle("check", head=head, target=save(tmp_path)).out
 
 
+def test_options_that_load_something_else_than_was_hashed_are_refused(head, tmp_path):
+    tiny.model(seed=1).save_pretrained(tiny.save(tmp_path), variant="other")
+    with pytest.raises(eagle.MismatchError, match="weights"):
+        eagle.load(head, target=tmp_path, variant="other")
+    with pytest.raises(eagle.MismatchError, match="rms_norm_eps"):
+        eagle.load(head, rms_norm_eps=0.5)
+
+
 def test_the_right_target_cast_at_load_passes(head, base):
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
     assert (

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle import launch, progress
+from eagle import files, launch, progress
 from eagle.decode import noise
 from eagle.errors import EagleError
 from eagle.head.acceptance import Acceptance
@@ -39,12 +39,14 @@ def main(settings: TrainSettings) -> None:
     accelerator = launch.connect(settings.device, timedelta(hours=1) if settings.features else timedelta(days=1))
     if settings.push:
         hub.require_token()  # now, and not after a week
-    corpus, folder = Corpus(settings, accelerator), Path(settings.out, "head")
-    record.open_run(settings, corpus, write=accelerator.is_main_process)
-    if folder.exists():
-        progress.say("Training has already finished.")
-    else:
-        Trainer(settings, accelerator, corpus).run()
+    folder = Path(settings.out, "head")
+    with files.exclusive(folder.parent):
+        corpus = Corpus(settings, accelerator)
+        record.open_run(settings, corpus, write=accelerator.is_main_process)
+        if folder.exists():
+            progress.say("Training has already finished.")
+        else:
+            Trainer(settings, accelerator, corpus).run()
     accelerator.end_training()
     if accelerator.is_main_process:
         print(f"The head is in {folder}")

@@ -36,12 +36,12 @@ class Metrics:
             "acceptance_by_depth": "Held-out drafts accepted, by depth",
             "acceptance_length": "Held-out acceptance length, chain of 3",
         }
-        for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        for axes, (name, title) in zip(figure.subplots(1, 3, sharex=True), titles.items(), strict=True):
             records = [record for record in self.records if record.get(name) is not None]
             lines = axes.plot([r["step"] for r in records], [r[name] for r in records], "-" if name == "loss" else "o-")
             if len(lines) > 1:
                 axes.legend(lines, [f"depth {depth + 1}" for depth in range(len(lines))])
-            axes.set(title=title, xlabel="step", yscale="log" if name == "loss" and records else "linear")
+            axes.set(title=title, xlabel="step")
         with files.atomic(self.folder / "curves.png") as temporary:
             figure.savefig(temporary, format="png")
 

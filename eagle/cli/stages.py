@@ -1,5 +1,6 @@
 """`eagle run`, `capture` and `train`. Each stage is a process, so its memory is free again before the next begins."""
 
+import ctypes
 import signal
 import subprocess
 import sys
@@ -71,8 +72,15 @@ def _require_questions(sources: list[str]) -> None:
         Data(sources)
 
 
+def _end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG: a killed `eagle run` leaves no stage behind
+
+
 def _start(stage: str, arguments: Sequence[str]) -> None:
-    process = subprocess.Popen([sys.executable, *_PROGRAMS[stage], *arguments])
+    process = subprocess.Popen(
+        [sys.executable, *_PROGRAMS[stage], *arguments],
+        preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+    )
     handler = signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # training saves before it ends
     try:
         status = process.wait()

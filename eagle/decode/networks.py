@@ -57,7 +57,7 @@ def _at_roots(frontier: Sequence[Sequence[Node]]) -> bool:
 
 
 class HeadNetwork:
-    temperature = 0.7
+    temperature = 0.7  # each network's is the best of those in docs/performance.md
 
     def __init__(self, head: Head, target: Target) -> None:
         self.taps: Sequence[int] = head.config.taps

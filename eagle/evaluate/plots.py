@@ -28,11 +28,10 @@ def acceptance(path: Path, report: dict[str, Any]) -> None:
     if head:
         depths = range(1, len(head["acceptance_by_depth"]) + 1)
         panels[1].bar(depths, head["acceptance_by_depth"])
-        panels[1].set(
-            title="The head's drafts accepted, given their parent", xlabel="depth", ylim=(0, 1), xticks=depths
-        )
+        panels[1].set(title="Head: accepted, if the parent was", xlabel="depth", ylim=(0, 1), xticks=depths)
         panels[2].plot(depths, head["chain_acceptance_length"], "o-")
-        panels[2].set(title="Acceptance length of the head as a chain", xlabel="drafts", ylim=(1, None), xticks=depths)
+        panels[2].margins(y=0.6)
+        panels[2].set(title="Head: acceptance length of a chain", xlabel="drafts", ylim=(1, None), xticks=depths)
     _save(figure, path)
 
 

@@ -33,12 +33,17 @@ def export(head: str, engine: str, out: Path, target: str | None = None, trust_r
             f"{engine} would not run this head as it was trained: it has no support for {', '.join(reasons)}. "
             f"Formats that have: {', '.join(others) or 'none'}."
         )
-    needs_embedding = engine == "official" and not module.third
+    # Without one, speculators drafts from an embedding of zeros, and the official EAGLE-1 does not load.
+    needs_embedding = engine == "speculators" or (engine == "official" and not module.third)
     name = binding.target
     if target or needs_embedding:
         source = open_target(head, target, trust_remote_code=trust_remote_code)[0]
         name = source.name
-        tensors |= {"embed_tokens.weight": source.vocabulary_matrices()[0].clone()} if needs_embedding else {}
+        tensors |= (
+            {"embed_tokens.weight": source.vocabulary_matrices()[0].to(torch.float32, copy=True)}
+            if needs_embedding
+            else {}
+        )
     if module.third and config.draft_vocab_size == config.vocab_size and engine != "sglang":
         del tensors["d2t"], tensors["t2d"]  # these have no place for a map that changes nothing
     saved, tensors = TRANSLATE[engine](config, saved, tensors, name)

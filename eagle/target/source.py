@@ -45,13 +45,13 @@ def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.d
 
 
 class Source:
-    def __init__(
-        self, target: Any, tokenizer: Any = None, trust_remote_code: bool = False, revision: str | None = None
-    ) -> None:
+    def __init__(self, target: Any, tokenizer: Any = None, trust_remote_code: bool = False, **hub: Any) -> None:
+        """`hub` has options for downloading, such as `revision`."""
         self.model: Any = target if isinstance(target, torch.nn.Module) else None
         name: str = os.path.expanduser(target) if self.model is None else str(self.model.name_or_path or "")
         self.name = os.path.abspath(name) if name and os.path.isdir(name) else name or "the model in memory"
-        self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
+        self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code, **hub}
+        self._hub = hub
         if tokenizer is not None:
             self.tokenizer = tokenizer
 
@@ -89,11 +89,8 @@ class Source:
     def template(self, text: str | None = None, arguments: dict[str, Any] | None = None) -> Template:
         """The target's chat template, or `text` in its place."""
         try:
-            revision = self._options["revision"]
             stops = (
-                self.model.generation_config
-                if self.model
-                else GenerationConfig.from_pretrained(self.name, revision=revision)
+                self.model.generation_config if self.model else GenerationConfig.from_pretrained(self.name, **self._hub)
             ).eos_token_id
         except (OSError, ValueError):
             stops = None
@@ -192,7 +189,7 @@ class Source:
         if os.path.isdir(self.name):
             return Path(self.name, name) if Path(self.name, name).is_file() else None
         try:
-            return Path(hf_hub_download(self.name, name, revision=self._options["revision"]))
+            return Path(hf_hub_download(self.name, name, **self._hub))
         except EntryNotFoundError:
             return None
 
