@@ -3,12 +3,14 @@
 python scripts/bench_decode.py useless batch lookup --head runs/quickstart/head
 python scripts/bench_decode.py assisted --target BIG --draft-model SMALL
 python scripts/bench_decode.py temperature --head runs/quickstart/head      (or --target and --draft-model)
-python scripts/bench_decode.py passes --shape 8b      (random weights, so it needs no download)
+python scripts/bench_decode.py ties --head runs/quickstart/head --dtype bfloat16
+    python scripts/bench_decode.py passes --shape 8b      (random weights, so it needs no download)
 """
 
 import argparse
 import time
 from dataclasses import replace
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from eagle.decode.costs import Costs
 from eagle.evaluate import figures, machine, timing
 from eagle.evaluate.evaluation import generate_options
 from eagle.evaluate.questions import read_questions
+from eagle.evaluate.ties import near_tie
 from eagle.head.module import Head
 from eagle.loading import Parts
 from eagle.model import Model
@@ -74,6 +77,20 @@ def compare(contenders: dict[str, Any], prompts: list[list[int]], options: dict[
         )
 
 
+def ties(parts: Parts, prompts: list[list[int]], options: dict[str, Any]) -> None:
+    """How often drafted and plain decoding part, in how many tokens, and whether rounding explains it."""
+    plain, drafted = parts.model("none"), timing.ours(parts.model("head" if parts.head else "ngram", chain=2))
+    tokens = parted = tied = 0
+    for prompt in prompts:
+        (one,), (other,) = (decoder([prompt], options).answers for decoder in (timing.ours(plain), drafted))
+        tokens += len(commonprefix([one, other])) + (one != other)
+        parted, tied = (
+            parted + (one != other),
+            tied + (one != other and near_tie(plain, prompt, one, other, options, 0)),
+        )
+    print(f"  {parted} of {len(prompts)} answers part within {tokens:,} tokens, {tied} of them at a near-tie")
+
+
 def run(case: str, parts: Parts, prompts: list[list[int]], options: dict[str, Any]) -> None:
     model, plain = parts.target.model, parts.model("none")
     if case == "useless" and parts.head:
@@ -91,6 +108,8 @@ def run(case: str, parts: Parts, prompts: list[list[int]], options: dict[str, An
         chain = parts.model("head" if parts.head else "model", chain=1)
         contenders = {f"draft_temperature={t}": timing.ours(chain, draft_temperature=t) for t in (0, 0.4, 0.7, 1, 1.5)}
         compare(contenders, prompts, options | {"do_sample": True, "temperature": 1.0}, rows=len(prompts))
+    elif case == "ties":
+        ties(parts, prompts, options)
     else:
         raise SystemExit(f"The case {case} needs --head or --draft-model.")
 
@@ -123,8 +142,10 @@ def passes(shape: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="+", choices=["useless", "batch", "lookup", "assisted", "temperature", "passes"])
-    for name in ("--head", "--target", "--draft-model", "--questions"):
+    parser.add_argument(
+        "cases", nargs="+", choices=["useless", "batch", "lookup", "assisted", "temperature", "ties", "passes"]
+    )
+    for name in ("--head", "--target", "--draft-model", "--questions", "--dtype"):
         parser.add_argument(name)
     parser.add_argument("--limit", type=int, default=24)
     parser.add_argument("--tokens", type=int, default=128)
@@ -133,7 +154,7 @@ def main() -> None:
     if "passes" in args.cases:
         passes(args.shape)
     if cases := [case for case in args.cases if case != "passes"]:
-        parts = Parts.load(args.head, args.target, args.draft_model, None, None, None, False, False)
+        parts = Parts.load(args.head, args.target, args.draft_model, None, None, args.dtype, False, False)
         assert parts.template
         questions = read_questions(Data([args.questions]) if args.questions else None, args.limit)
         prompts = [parts.template.prompt(question.messages[:1]) for question in questions]

@@ -16,4 +16,5 @@ pytest
 # The decoding tests once more, with the oldest supported transformers in front of the pinned one.
 oldest=.venv/oldest
 [ -d "$oldest/transformers" ] || pip install --quiet --no-deps --target "$oldest" --requirement constraints-oldest.txt
-PYTHONPATH="$PWD/$oldest" pytest tests/test_decoding.py tests/test_generate.py tests/test_targets.py tests/test_stored_formats.py
+PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH="$PWD/$oldest" \
+    pytest tests/test_decoding.py tests/test_generate.py tests/test_targets.py tests/test_stored_formats.py

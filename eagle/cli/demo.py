@@ -18,8 +18,8 @@ CSS = """
 .turn { white-space: pre-wrap; overflow-wrap: anywhere; padding: 10px 14px; margin: 8px 0; border-radius: 8px; }
 .asked { background: var(--background-fill-secondary); font-weight: 600; }
 .lanes { display: flex; gap: 12px; }
-.lanes .turn { flex: 1; border: 1px solid var(--border-color-primary); }
-.turn .speed { display: block; margin-bottom: 6px; font-size: 0.85em; opacity: 0.7; }
+.lanes .turn { flex: 1; margin: 8px 0 !important; border: 1px solid var(--border-color-primary); }
+.turn .speed { display: block; margin-bottom: 6px !important; font-size: 0.85em; opacity: 0.7; }
 .turn mark { background: #ffe566; color: black; }
 """
 

@@ -1,6 +1,7 @@
 """What every entry point shares: help, options, and a user's mistake as a short message."""
 
 import errno
+import io
 import logging
 import os
 import pkgutil
@@ -39,6 +40,8 @@ def run_command(command: str, function: str, arguments: Sequence[str] | None = N
             print(options.describe(command))
             return
         parsed = options.parse(command, SCHEMAS[command], arguments)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not end the command
+            sys.stdout.reconfigure(errors="backslashreplace")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -86,12 +86,14 @@ def _attention(
     *,
     eagle_pass: Pass,
     eagle_windows: list[int | None],
+    eagle_softcaps: bool,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     layer: Any = module.layer_idx
+    softcap = softcap if eagle_softcaps else None
     write(eagle_pass, layer, key, value)
     return read(eagle_pass, layer, query, scaling, eagle_windows[layer], softcap, s_aux).contiguous(), None
 

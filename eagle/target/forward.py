@@ -27,6 +27,7 @@ class Target:
         self.windows = attention_windows(model.config)
         self.limit = context_limit(self.config)
         self.device = model.device if model.device.type != "meta" else torch.device("cpu")
+        self._softcaps = self.config._attn_implementation != "sdpa"  # which leaves them out, and so must we
         self.static = compile
         self.forms = [] if compile else tuning.fastest_forms(model) if forms is None else list(forms)
         self.lock = threading.Lock()  # the twin keeps state during a pass
@@ -84,6 +85,7 @@ class Target:
             return_dict=True,
             eagle_pass=step,
             eagle_windows=self.windows,
+            eagle_softcaps=self._softcaps,
         ).logits
         states = [self._states[tap].to(tokens.device) for tap in taps]
         return logits.to(tokens.device), torch.cat(states, dim=-1) if taps else logits.new_empty(*tokens.shape, 0)

@@ -61,10 +61,7 @@ def model(family="llama", seed=0, **changes):
     kind, own = FAMILIES[family]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **_SHAPE | own | changes)
-    # Only eager attention applies Gemma 2's soft cap.
-    built = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager" if kind == "gemma2" else None
-    )
+    built = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in built.named_parameters():
         if "norm" in name:  # at their initial values, a norm that is skipped would go unnoticed
             parameter.data += 0.3 * torch.randn_like(parameter)
