@@ -84,15 +84,15 @@ def scale(source: Source, data: str, rows: int, folder: Path) -> None:
     config.update({"num_hidden_layers": 2, "hidden_size": 192, "intermediate_size": 192, "num_attention_heads": 3})
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
     source.tokenizer.save_pretrained(folder / "model")
-    startup = 0.0
-    for count in (1, rows, 10 * rows):
+    startup = float("inf")
+    for count in (1, 2, 3, rows, 10 * rows):  # the first few time the start-up, which is slower when it is cold
         file, out = folder / f"{count}.jsonl", folder / str(count)
         file.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in questions(data, count)))
         seconds, peak = stage(
             "data_gen", f"target={folder / 'model'}", f"data={file}", "answer_tokens=32", "max_length=256", f"out={out}"
         )
-        if count == 1:
-            startup = seconds
+        if count <= 3:
+            startup = min(startup, seconds)
         else:
             tokens = sum(Store(out).lengths)
             print(
