@@ -140,7 +140,7 @@ class Answerer:
             if masking.answered(request.prompt, request.answer).append_to(job.texts):
                 job.features.pop()
             job.features.append(torch.cat(request.features))
-            said = self.template.decode([token for token in request.answer if token not in self.template.stops])
+            said = self.template.said(request.answer, special=True)
             if job.advance(self.template.message(said)) and (following := self._request(job)):
                 queue.appendleft(following)
             else:

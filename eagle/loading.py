@@ -85,13 +85,13 @@ class Parts:
     def load(
         cls,
         head: Any,
-        target: Any,
-        draft_model: Any,
-        tokenizer: Any,
-        device: Any,
-        dtype: Any,
-        compile: bool,
-        trust_remote_code: bool,
+        target: Any = None,
+        draft_model: Any = None,
+        tokenizer: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        compile: bool = False,
+        trust_remote_code: bool = False,
         **options: Any,
     ) -> "Parts":
         hub = {name: options.pop(name) for name in _DOWNLOADING if name in options}

@@ -111,7 +111,7 @@ class Model:
         """The answer to a conversation, under the target's chat template. `options` are those of `generate`."""
         ids, options = self._chat_request(messages, tools, options)
         answer = self.generate(ids, **options | {"return_dict_in_generate": False})[0, ids.shape[1] :].tolist()
-        return self._chat_template.decode([t for t in answer if t not in self._chat_template.stops], special=False)
+        return self._chat_template.said(answer)
 
     def push_to_hub(
         self, repo: str, private: bool = False, revision: str | None = None, token: str | None = None

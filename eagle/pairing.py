@@ -19,6 +19,13 @@ def open_target(
             raise EagleError("Nothing to load: give a head, or target= for drafting without one.")
         return Source(target, tokenizer, trust_remote_code, **hub), None, None
     module, binding = load_head(head)
+    return bound_target(binding, target, tokenizer, trust_remote_code, **hub), module, binding
+
+
+def bound_target(
+    binding: Binding, target: Any, tokenizer: Any = None, trust_remote_code: bool = False, **hub: Any
+) -> Source:
+    """`target`, or else the one that the head names, once it has passed the fingerprint check."""
     if target is None and os.path.isabs(binding.target) and not os.path.isdir(binding.target):
         raise EagleError(
             f"This head was trained for the model in {binding.target}, which is not there now. Say where it is: "
@@ -28,7 +35,7 @@ def open_target(
         tokenizer = Source(binding.target, trust_remote_code=trust_remote_code).tokenizer
     source = Source(binding.target if target is None else target, tokenizer, trust_remote_code, **hub)
     binding.require(source)
-    return source, module, binding
+    return source
 
 
 def require_draft_model(source: Source, draft: Source) -> None:

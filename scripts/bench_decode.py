@@ -154,7 +154,7 @@ def main() -> None:
     if "passes" in args.cases:
         passes(args.shape)
     if cases := [case for case in args.cases if case != "passes"]:
-        parts = Parts.load(args.head, args.target, args.draft_model, None, None, args.dtype, False, False)
+        parts = Parts.load(args.head, args.target, args.draft_model, dtype=args.dtype)
         assert parts.template
         questions = read_questions(Data([args.questions]) if args.questions else None, args.limit)
         prompts = [parts.template.prompt(question.messages[:1]) for question in questions]

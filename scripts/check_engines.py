@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("head")
     parser.add_argument("--environments", type=Path, default=HERE.parent.parent, help="the folder that holds them")
     args = parser.parse_args()
-    parts = Parts.load(args.head, None, None, None, "cpu", None, False, False)
+    parts = Parts.load(args.head, device="cpu")
     assert parts.head
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

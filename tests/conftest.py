@@ -5,7 +5,7 @@ import torch
 
 from eagle.target.forward import Target
 from tests.support import tiny
-from tests.support.commands import eagle
+from tests.support.commands import capture_lossless, eagle
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
@@ -43,18 +43,8 @@ def prompts(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def store(tmp_path_factory, base, prompts):
-    """Lossless, with greedy answers."""
     out = tmp_path_factory.mktemp("store")
-    eagle(
-        "capture",
-        target=base,
-        data=prompts,
-        answer_tokens=24,
-        answer_temperature=0,
-        precision="fp32",
-        device="cpu",
-        out=out,
-    )
+    capture_lossless(base, prompts, out)
     return out
 
 

@@ -134,16 +134,7 @@ def test_a_damaged_shard_is_named_and_can_be_refilled(store, base, prompts, tmp_
     path.write_bytes(damage(path.read_bytes()))
     assert path.name in commands.refusal("train", features=copy, out=tmp_path / "run")
     path.unlink()
-    commands.eagle(
-        "capture",
-        target=base,
-        data=prompts,
-        answer_tokens=24,
-        answer_temperature=0,
-        precision="fp32",
-        device="cpu",
-        out=copy,
-    )
+    commands.capture_lossless(base, prompts, copy)
     assert rows_of(copy) == rows_of(store)
 
 

@@ -59,7 +59,7 @@ def test_n_gram_drafts_give_the_plain_answer_token_for_token(int8):
         options["quantization_config"] = transformers.TorchAoConfig(
             pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig()
         )
-    parts = Parts.load(None, MODEL, None, None, "cpu", None, False, False, **options)
+    parts = Parts.load(None, MODEL, device="cpu", **options)
     ids = torch.tensor([parts.template.prompt(QUESTION)])
     expected = parts.target.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=40)
     for drafts in (2, 3, 8):

@@ -31,16 +31,7 @@ def test_a_family_through_capture_training_decoding_and_export(family, tmp_path)
     model = tiny.model(family)
     base = tiny.save(tmp_path / "base", model, max_shard_size="100KB" if "2" in family else "1GB")
     data = tiny.prompts(tmp_path / "data.jsonl", 4)
-    commands.eagle(
-        "capture",
-        target=base,
-        data=data,
-        answer_tokens=20,
-        answer_temperature=0,
-        precision="fp32",
-        device="cpu",
-        out=tmp_path / "f",
-    )
+    commands.capture_lossless(base, data, tmp_path / "f", answer_tokens=20)
     store = Store(tmp_path / "f")
     row = store[3]
     with torch.no_grad():

@@ -26,7 +26,7 @@ class Answer:
         self.seconds += time.perf_counter() - start
         answer, self.finished = self._row.answer, not self._row.room
         for count in range(self._read + 1, len(answer) + 1):
-            text = self._template.decode([t for t in answer[:count] if t not in self._template.stops], special=False)
+            text = self._template.said(answer[:count])
             if not text.endswith("\ufffd") or (self.finished and count == len(answer)):  # a character can span tokens
                 self.pieces.append((text[len(self.text) :], self._row.drafted[count - 1]))
                 self.text = text

@@ -109,14 +109,14 @@ class Evaluation:
                 break
             results = timing.race(self.contenders, list(prompts.values()), self.options, number + turn)
             for i, answer in zip(prompts, results[PLAIN].answers, strict=True):
-                histories[i].append(self.template.message(self._text(answer)))
+                histories[i].append(self.template.message(self.template.said(answer)))
             rows = [
                 {"question": group[i].question_id, "category": group[i].category, "prompt": prompt}
                 | self._compare(prompt, {name: timed.answers[row] for name, timed in results.items()})
                 for row, (i, prompt) in enumerate(prompts.items())
             ]
             timings = {
-                name: asdict(timed) | {"texts": [self._text(a) for a in timed.answers]}
+                name: asdict(timed) | {"texts": [self.template.said(a) for a in timed.answers]}
                 for name, timed in results.items()
             }
             rounds.append({"turn": turn, "rows": rows, "results": timings})
@@ -131,9 +131,6 @@ class Evaluation:
             for name in differing
         }
         return {"differing": differing, "beyond_near_tie": [name for name in differing if not tied[name]]}
-
-    def _text(self, answer: list[int]) -> str:
-        return self.template.decode([token for token in answer if token not in self.template.stops], special=False)
 
     def _report(self, rounds: list[dict[str, Any]]) -> dict[str, Any]:
         settings, parts = self.settings, self.parts

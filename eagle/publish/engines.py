@@ -13,7 +13,7 @@ from eagle import files
 from eagle.errors import EagleError
 from eagle.head.config import TAPS_KEY, HeadConfig
 from eagle.head.folder import CONFIG, Binding, load_head, target_layers, write_checkpoint
-from eagle.pairing import open_target
+from eagle.pairing import bound_target
 
 Checkpoint = tuple[dict[str, Any], dict[str, Tensor]]
 
@@ -37,13 +37,10 @@ def export(head: str, engine: str, out: Path, target: str | None = None, trust_r
     needs_embedding = engine == "speculators" or (engine == "official" and not module.third)
     name = binding.target
     if target or needs_embedding:
-        source = open_target(head, target, trust_remote_code=trust_remote_code)[0]
+        source = bound_target(binding, target, trust_remote_code=trust_remote_code)
         name = source.name
-        tensors |= (
-            {"embed_tokens.weight": source.vocabulary_matrices()[0].to(torch.float32, copy=True)}
-            if needs_embedding
-            else {}
-        )
+        if needs_embedding:
+            tensors["embed_tokens.weight"] = source.vocabulary_matrices()[0].to(torch.float32, copy=True)
     if module.third and config.draft_vocab_size == config.vocab_size and engine != "sglang":
         del tensors["d2t"], tensors["t2d"]  # these have no place for a map that changes nothing
     saved, tensors = TRANSLATE[engine](config, saved, tensors, name)

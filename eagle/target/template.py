@@ -94,6 +94,10 @@ class Template:
     def decode(self, ids: Sequence[int], special: bool = True) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
+    def said(self, answer: Sequence[int], special: bool = False) -> str:
+        """The text of an answer, without its stop token."""
+        return self.decode([token for token in answer if token not in self.stops], special)
+
     @cached_property
     def stops(self) -> set[int]:
         """The tokens that end an answer."""

@@ -53,6 +53,12 @@ def eagle(command, *words, **options):
     return result
 
 
+def capture_lossless(target, data, out, answer_tokens=24):
+    """Greedy answers, with their features in fp32."""
+    options = {"answer_tokens": answer_tokens, "answer_temperature": 0, "precision": "fp32", "device": "cpu"}
+    eagle("capture", target=target, data=data, out=out, **options)
+
+
 def refusal(command, *words, **options):
     result = attempt(command, *words, **options)
     assert result.status == 1, result.out
