@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_gen.generation import Request, generate
+from data_gen.openings import OPENINGS
 from eagle import files, launch, progress
 from eagle.conversations.shapes import Conversation
 from eagle.decode import noise
@@ -41,19 +42,27 @@ def own_prompts(
 
 def _write(target: Target, template: Template, numbers: range, seed: int, rows: int) -> dict[int, str]:
     before, after = template.user_turn
-    opening = template.encode(before.rstrip(" ")) or sorted(template.stops)[:1] or [0]
     closing = template.encode(after)[:1]
     stops = template.stops | (set(closing) & set(template.tokenizer.added_tokens_decoder))
-    limit = min(LIMIT, (target.limit - len(opening)) // 2)
-    queue = deque(Request(opening, limit, noise.derive(seed, -1, number), 1.0, number) for number in numbers)
-    prompts = {}
+    prompts, queue = {number: OPENINGS[number % len(OPENINGS)] for number in numbers}, deque[Request]()
+    for number, opening in prompts.items():
+        ids = template.encode((before + opening).rstrip(" ")) or sorted(template.stops)[:1] or [0]
+        limit = max(min(LIMIT, (target.limit - len(ids)) // 2), 1)
+        queue.append(Request(ids, limit, noise.derive(seed, -1, number), 1.0, number))
     with progress.bar("Writing prompts", len(queue), "prompt") as bar:
         bar.leave = False
         for request in generate(target, queue, rows, stops, ()):
-            text = template.decode([token for token in request.answer if token not in stops], special=False)
+            written = [token for token in request.answer if token not in stops]
+            text = prompts[request.owner] + _continuation(template, request.prompt, written)
             text = text.partition(after.strip())[0] if after.strip() else text
             if request.answer[-1] not in stops and (sentences := re.match(r".{20,}[.?!](?=\s)", text, re.DOTALL)):
                 text = sentences[0]  # it ran into the limit
             prompts[request.owner] = text.strip()
             bar.update()
     return prompts
+
+
+def _continuation(template: Template, prompt: list[int], written: list[int]) -> str:
+    """Decoded on its own, it would lose its first space under some tokenizers."""
+    known = len(template.decode(prompt, special=False))
+    return template.decode(prompt + written, special=False)[known:]

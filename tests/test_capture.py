@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from data_gen.openings import OPENINGS
 from eagle import files
 from eagle.features import shard
 from eagle.features.store import Store
@@ -57,6 +58,7 @@ def test_with_no_data_the_target_writes_distinct_prompts(base, tmp_path):
     rows = rows_of(tmp_path)
     assert len({tuple(ids[: mask.index(True)]) for _, ids, mask in rows}) == len(rows)
     assert 400 <= sum(sum(mask) for _, _, mask in rows) < 440
+    assert tiny.tokenizer().decode(rows[0][1]).startswith(f"<|user|>{OPENINGS[0]}")
 
 
 def test_a_target_with_no_template_trains_on_plain_text_or_takes_one(tmp_path):
