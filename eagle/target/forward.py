@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle.errors import EagleError, first_line
-from eagle.target import tuning
+from eagle.target import rope, tuning
 from eagle.target.cache import KVCache, Pass, pick
 from eagle.target.traits import FINAL, attention_windows, context_limit
 
@@ -94,6 +94,7 @@ class Target:
         twin = tuning.twin(self.model)
         if forms:
             tuning.tune(twin, forms)
+            rope.shorten(twin)
         lists = (m for m in twin.get_decoder().modules() if isinstance(m, nn.ModuleList))
         for index, layer in enumerate(next((m for m in lists if len(m) == len(self.windows)), ())):
             layer.forward = functools.partial(self._tap, index, layer.forward)
