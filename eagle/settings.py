@@ -21,7 +21,7 @@ _CHOICES = {
 }
 _MAY_BE_ZERO = {
     *("seed", "temperature", "answer_temperature", "draft_temperature", "top_k", "min_p", "port", "server_retries"),
-    *("feature_weight", "token_weight", "feature_noise", "weight_decay", "warmup", "max_steps"),
+    *("feature_weight", "token_weight", "feature_noise", "weight_decay", "warmup", "max_steps", "pointing_weight"),
 }
 
 
@@ -109,10 +109,12 @@ class Recipe(Checked):
     token_weight: float
     teacher_temperature: float
     feature_weight: float
+    pointing_weight: float
     feature_noise: float
     lm_head: str
     scale_inputs: bool
     attend_to_self: bool
+    attend_to_repeats: bool
     draft_vocab: int | None
 
 

@@ -43,7 +43,9 @@ TARGET = LlamaConfig(
     hidden_size=WIDTH, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3, vocab_size=VOCABULARY
 )
 CONFIG = HeadConfig.for_target(TARGET, "eagle3", TAPS, DRAFT_VOCABULARY)
-RECIPE = Recipe("adamw", 1e-3, 0, 0, 1, False, DEPTH, 0.8, 1, 1, 0, 0, "frozen", False, False, DRAFT_VOCABULARY)
+RECIPE = Recipe(
+    "adamw", 1e-3, 0, 0, 1, False, DEPTH, 0.8, 1, 1, 0, 0, 0, "frozen", False, False, False, DRAFT_VOCABULARY
+)
 
 
 def plain_loss(head: Head, embedding: Tensor, rows: list[Row]) -> Tensor:

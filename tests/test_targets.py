@@ -9,7 +9,8 @@ import transformers
 
 import eagle
 from eagle.features.store import Store
-from eagle.target import kernels, tuning
+from eagle.head.folder import load_head
+from eagle.target import kernels, rope, tuning
 from eagle.target.forward import Target
 from eagle.target.readout import Readout
 from tests.support import commands, tiny
@@ -50,13 +51,15 @@ def test_a_family_through_capture_training_decoding_and_export(family, tmp_path)
     )
     assert torch.equal(output.sequences, model.generate(prompt, max_new_tokens=20))
     assert output.acceptance_length > 1.5
-    assert exact_with_drafts(Target(model, forms=["transposed"]))
+    tuned = Target(model, forms=["transposed"])
+    assert tuned.forms, "the tuned pass failed its proof"
+    assert exact_with_drafts(tuned)
 
     commands.eagle("export", head=tmp_path / "run" / "head", format="vllm", out=tmp_path / "vllm")
     exported = transformers.AutoConfig.from_pretrained(tmp_path / "vllm")
     assert exported.head_dim == tiny.FAMILIES[family][1].get("head_dim", 8)
-    if family.startswith("llama"):
-        assert exported.rope_parameters == model.config.rope_parameters
+    trained = load_head(tmp_path / "run" / "head")[0].config
+    assert exported.rope_parameters == trained.llama().rope_parameters
 
 
 @pytest.mark.parametrize(
@@ -96,6 +99,18 @@ def test_every_kernel_gives_the_stock_text_and_leaves_the_model_alone(form):
     assert [(type(m), sorted(vars(m))) for m in model.modules()] == modules
     model(ids, labels=ids).loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(("kind", "same_pairs"), [("llama", True), ("cohere", False)])
+def test_the_short_rope_stands_in_only_where_it_gives_the_same_numbers(kind, same_pairs, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, kind, (kind, {}))
+    model = tiny.model(kind)
+    twin = tuning.twin(model)
+    rope.shorten(twin)
+    assert ("forward" in vars(twin.model.layers[0].self_attn)) == same_pairs
+    target = Target(model, forms=["plain"])
+    assert target.forms == ["plain"]
+    assert exact_with_drafts(target)
 
 
 def test_weights_that_need_32_bits_keep_them():

@@ -42,7 +42,7 @@ def main(settings: TrainSettings) -> None:
     folder = Path(settings.out, "head")
     with files.exclusive(folder.parent):
         corpus = Corpus(settings, accelerator)
-        record.open_run(settings, corpus, write=accelerator.is_main_process)
+        settings = record.open_run(settings, corpus, write=accelerator.is_main_process)
         if folder.exists():
             progress.say("Training has already finished.")
         else:
@@ -61,7 +61,7 @@ class Trainer:
         embedding, readout = corpus.source.vocabulary_matrices()
         dtype = compute_dtype(settings.mixed_precision, device)
         teacher = Readout.of(corpus.source.config.get_text_config(), readout.to(dtype))
-        head, scales = initial_head(settings, corpus, teacher)
+        head, scales = initial_head(settings, corpus, embedding, teacher)
         self.head = copy.deepcopy(head).requires_grad_(False)  # whole and unwrapped, for validating and saving
         self.embedding, self.readout = embedding.to(device), readout
         objective = Objective(
@@ -74,12 +74,8 @@ class Trainer:
         self.state, self.best = self.checkpoints.resume()
         # A small corpus needs many small steps; a large one trains faster, and on more ranks, with large ones.
         tokens = sum(corpus.lengths[row] for row in corpus.training)
-        self.plan = (
-            corpus.training,
-            corpus.lengths,
-            settings.batch_tokens or min(max(int(4 * tokens**0.5), 1024), 65536),
-            settings.seed,
-        )
+        self.batch_tokens = settings.batch_tokens or min(max(int(4 * tokens**0.5), 1024), 65536)
+        self.plan = corpus.training, corpus.lengths, self.batch_tokens, settings.seed
         whole_epochs = (len(batches.epoch(*self.plan, number)) for number in range(settings.epochs))
         self.total = sum(whole_epochs) if settings.max_steps is None else settings.max_steps
         self.peak_lr = settings.recipe.lr or default_learning_rate(
@@ -96,11 +92,9 @@ class Trainer:
         settings, state = self.settings, self.state
         progress.say(
             f"Training on {len(self.corpus.training):,} rows ({len(self.corpus.validation)} held out), "
-            f"{self.plan[2]:,} tokens a step, "
-            f"draft vocabulary {self.head.config.draft_vocab_size:,}. Engine: "
-            f"{self.engine.name} on {self.accelerator.num_processes} "
-            f"x {self.device.type}, {self.engine.optimizer_name}, "
-            f"{str(self.engine.objective.dtype).removeprefix('torch.')}."
+            f"{self.batch_tokens:,} tokens a step, draft vocabulary {self.head.config.draft_vocab_size:,}. "
+            f"Engine: {self.engine.name} on {self.accelerator.num_processes} x {self.device.type}, "
+            f"{self.engine.optimizer_name}, {str(self.engine.objective.dtype).removeprefix('torch.')}."
         )
         if state.step:
             progress.say(f"Resuming after step {state.step}.")
@@ -199,10 +193,8 @@ class Trainer:
         tensors: dict[str, Tensor] = self.engine.head_tensors()
         self.head.load_state_dict(tensors)
         self.head.to(self.device)
-        mine, readout = (
-            Acceptance(CHAIN),
-            self.readout.to(self.device, torch.float32 if self.device.type == "cpu" else None),
-        )
+        mine = Acceptance(CHAIN)
+        readout = self.readout.to(self.device, torch.float32 if self.device.type == "cpu" else None)
         rows = self.corpus.validation[self.accelerator.process_index :: self.accelerator.num_processes]
         for group in batches.group(rows, self.corpus.lengths, self.settings.micro_tokens):
             mine.add(self.head, self.embedding, readout, self._pack(group).to(self.device))

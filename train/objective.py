@@ -1,4 +1,4 @@
-"""The loss: match the target's next-token distribution, and its final state, at every unrolled step."""
+"""The loss, at every unrolled step: match the target's next-token distribution and final state, and find repeats."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,8 @@ from eagle.head.module import Head
 from eagle.head.unroll import Packed, unroll
 from eagle.settings import Recipe
 from eagle.target.readout import Readout
+from train import wiring
+from train.pointing import pointing_loss
 
 
 class Objective(nn.Module):
@@ -39,14 +41,9 @@ class Objective(nn.Module):
     def forward(self, batch: Packed) -> Tensor:
         """The loss, summed over the batch's trained positions."""
         recipe, device = self.recipe, batch.ids.device
+        scaled, attention = replace(batch, features=batch.features / self.scales), list[tuple[Tensor, Tensor]]()
         with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
-            outputs = unroll(
-                self.head,
-                self.embedding,
-                replace(batch, features=batch.features / self.scales),
-                recipe.unroll,
-                self.recompute,
-            )
+            outputs = unroll(self.head, self.embedding, scaled, recipe.unroll, self.recompute, attention)
         # Line the steps up by label, so that the teacher is computed once for all of them.
         outputs = torch.stack([output.roll(step, 0) for step, output in enumerate(outputs)])
         weights = torch.stack([(batch.reach > k).roll(k) * recipe.unroll_decay**k for k in range(recipe.unroll)])
@@ -57,6 +54,8 @@ class Objective(nn.Module):
         if recipe.feature_weight:
             distance = F.smooth_l1_loss(outputs.float(), batch.final.float().expand_as(outputs), reduction="none")
             loss = loss + recipe.feature_weight * (distance.mean(2) * weights).sum()
+        if recipe.pointing_weight and wiring.copies(self.head):
+            loss = loss + recipe.pointing_weight * pointing_loss(batch, attention, recipe.unroll_decay)
         return loss
 
     def portable(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -94,10 +93,5 @@ class SoftCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            *(None if gradient is None else gradient * upstream for gradient in ctx.gradients),
-            None,
-            None,
-            None,
-            None,
-        )
+        gradients = [None if gradient is None else gradient * upstream for gradient in ctx.gradients]
+        return *gradients, None, None, None, None

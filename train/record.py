@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from train.corpus import Corpus
 
 FORMAT_VERSION = 1
 _DECIDE_WEIGHTS = ("epochs", "max_steps", "max_minutes", "batch_tokens", "seed", "warm_start")
+_ADDED = {"attend_to_repeats": False, "pointing_weight": 0.0}  # as they were in runs that do not name them
 
 
 def resolved(settings: TrainSettings) -> dict[str, Any]:
@@ -20,7 +21,8 @@ def resolved(settings: TrainSettings) -> dict[str, Any]:
     return asdict(settings) | {"server": settings.server and re.sub(r"//[^/]*@|\?.*", "", settings.server)}
 
 
-def open_run(settings: TrainSettings, corpus: Corpus, write: bool) -> None:
+def open_run(settings: TrainSettings, corpus: Corpus, write: bool) -> TrainSettings:
+    """Returns the settings to train under."""
     path = Path(settings.out, "run.json")
     rows = hashlib.sha256(
         repr((corpus.lengths, corpus.token_counts.tolist(), corpus.manifest.taps)).encode()
@@ -32,8 +34,10 @@ def open_run(settings: TrainSettings, corpus: Corpus, write: bool) -> None:
     for group in ("arch", "recipe"):
         decisive |= {f"{group}.{name}": value for name, value in asdict(getattr(settings, group)).items()}
     if path.exists():
-        files.require_same_settings(path.parent, files.read_json(path, FORMAT_VERSION)["decisive"], decisive)
-        return
+        begun = files.read_json(path, FORMAT_VERSION)["decisive"]
+        files.require_same_settings(path.parent, begun, decisive)
+        unnamed: dict[str, Any] = {name: value for name, value in _ADDED.items() if f"recipe.{name}" not in begun}
+        return replace(settings, recipe=replace(settings.recipe, **unnamed))
     files.require_unused(path.with_name("head"))
     if write:
         record = {
@@ -42,3 +46,4 @@ def open_run(settings: TrainSettings, corpus: Corpus, write: bool) -> None:
             "fingerprint": asdict(corpus.manifest.fingerprint),
         }
         files.write_json(path, {"format_version": FORMAT_VERSION, **record, "versions": versions()})
+    return settings

@@ -12,5 +12,7 @@ feature_weight: 0.0
 lm_head: random
 scale_inputs: false
 attend_to_self: false
+attend_to_repeats: false
 draft_vocab: 32000
 teacher_temperature: 1.0
+pointing_weight: 0.0

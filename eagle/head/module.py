@@ -99,14 +99,16 @@ class Head(nn.Module):
         self.t2d.zero_().index_fill_(0, tokens, True)
 
     def first_state(self, features: Tensor) -> Tensor:
-        if not self.third:
-            return features
+        return self.fc(self.normed_features(features)) if self.third else features
+
+    def normed_features(self, features: Tensor) -> Tensor:
+        """What EAGLE-3's `fc` reads."""
         if self.config.norm_before_fc:
             features = self.input_norm(features)
         if self.config.fc_norm:
             parts = features.split(self.config.hidden_size, dim=-1)
             features = torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], dim=-1)
-        return self.fc(features)
+        return features
 
     def inputs(self, embeddings: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """What attention reads, and the residual."""

@@ -32,6 +32,12 @@ class Packed:
     def to(self, device: torch.device) -> "Packed":
         return Packed(**{name: tensor.to(device, non_blocking=True) for name, tensor in vars(self).items()})
 
+    def visible(self, own: slice, past: slice) -> Tensor:
+        """[own, past]: does this drafting row see that token's step-0 key?"""
+        rows = self.rows[own, None]
+        distance = rows - torch.arange(past.start, past.stop, device=rows.device)
+        return (distance >= 0) & (distance <= self.positions[rows])
+
 
 def reach(mask: Tensor) -> Tensor:
     """For each row of one text, the number of steps that have a label."""
@@ -55,10 +61,15 @@ def pack(texts: Sequence[Any], stored_taps: Sequence[int], taps: Sequence[int]) 
     )
 
 
-def unroll(head: Head, embedding: Tensor, batch: Packed, steps: int, recompute: bool = False) -> Tensor:
-    """What the LM head reads, [steps, n, width]. Row i at step k has the same label as row i+k at step 0."""
+def unroll(
+    head: Head, embedding: Tensor, batch: Packed, steps: int, recompute: bool = False, attention: list | None = None
+) -> Tensor:
+    """What the LM head reads, [steps, n, width]. Row i at step k has the same label as row i+k at step 0.
+
+    Each step appends to `attention` its queries [1, heads, n, head_dim] and the step-0 keys of all tokens.
+    """
     dtype = head.fc.weight.dtype
-    rows, blocks = batch.rows, _blocks(batch)
+    rows, spans = batch.rows, blocks(batch)
     state = head.first_state(batch.features.to(dtype))[None].to(dtype)
     x, residual = head.inputs(F.embedding(batch.ids.roll(-1), embedding).to(dtype)[None], state)
     pairs = [head.keys_values(x, head.rotary(state, batch.positions[None]))]
@@ -70,7 +81,7 @@ def unroll(head: Head, embedding: Tensor, batch: Packed, steps: int, recompute: 
             tokens = batch.ids[(rows + 1 + step).clamp(max=len(batch.ids) - 1)]
             x, residual = head.inputs(F.embedding(tokens, embedding).to(dtype)[None], state)
             pairs.append(head.keys_values(x, rope))
-        attend = functools.partial(_attend, batch, blocks, tuple(pairs))
+        attend = functools.partial(_attend, batch, spans, tuple(pairs), [] if attention is None else attention)
         if recompute:
             state, output = checkpoint(head.advance, x, residual, rope, attend, use_reentrant=False)
         else:
@@ -79,7 +90,7 @@ def unroll(head: Head, embedding: Tensor, batch: Packed, steps: int, recompute: 
     return torch.cat(outputs)
 
 
-def _blocks(batch: Packed) -> list[tuple[slice, slice]]:
+def blocks(batch: Packed) -> list[tuple[slice, slice]]:
     """Runs of drafting rows, each with the run of step-0 keys that it can see."""
     size = 128 if batch.rows.device.type == "cpu" else 1024
     rows, starts = batch.rows.tolist(), (batch.rows - batch.positions[batch.rows]).tolist()
@@ -87,24 +98,25 @@ def _blocks(batch: Packed) -> list[tuple[slice, slice]]:
 
 
 def _attend(
-    batch: Packed, blocks: list[tuple[slice, slice]], pairs: Sequence[tuple[Tensor, Tensor]], query: Tensor
+    batch: Packed, spans: list[tuple[slice, slice]], pairs: Sequence[tuple[Tensor, Tensor]], seen: list, query: Tensor
 ) -> Tensor:
+    seen.append((query, pairs[0][0]))
+
     def attend_block(own: slice, past: slice) -> Tensor:
         keys, values = (
             torch.cat([pair[part][:, :, own if step else past] for step, pair in enumerate(pairs)], dim=2)
             for part in (0, 1)
         )
-        rows = batch.rows[own, None]
-        distance = rows - torch.arange(past.start, past.stop, device=rows.device)
+        rows = batch.rows[own]
         itself = torch.eye(len(rows), dtype=torch.bool, device=rows.device).repeat(1, len(pairs) - 1)
-        visible = torch.cat([(distance >= 0) & (distance <= batch.positions[rows]), itself], dim=1)
+        visible = torch.cat([batch.visible(own, past), itself], dim=1)
         group = query.shape[1] // keys.shape[1]  # heads that share keys are stacked as extra queries
         stacked = query[:, :, own].reshape(1, keys.shape[1], -1, query.shape[3])
         output = F.scaled_dot_product_attention(stacked, keys, values, visible.repeat(group, 1))
         return output.reshape(1, query.shape[1], len(rows), -1).transpose(1, 2)
 
     recomputed = functools.partial(checkpoint, attend_block, use_reentrant=False)
-    long = [torch.is_grad_enabled() and past.stop - past.start > KEPT_KEYS for _, past in blocks]
+    long = [torch.is_grad_enabled() and past.stop - past.start > KEPT_KEYS for _, past in spans]
     return torch.cat(
-        [(recomputed if again else attend_block)(*block) for again, block in zip(long, blocks, strict=True)], dim=1
+        [(recomputed if again else attend_block)(*block) for again, block in zip(long, spans, strict=True)], dim=1
     )

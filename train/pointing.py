@@ -1,0 +1,35 @@
+"""A loss on where the copying heads look. The loss on tokens alone wears their wiring away faster than it mends it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from eagle.head.unroll import Packed, blocks
+from train.wiring import COPYING
+
+
+def pointing_loss(batch: Packed, attention: Sequence[tuple[Tensor, Tensor]], decay: float) -> Tensor:
+    """Where the newest token and the label have stood side by side before: minus the log of the attention there.
+
+    `attention` has each step's queries and the text's keys, as `unroll` leaves them. Summed over rows and steps.
+    """
+    loss, following = batch.final.new_zeros((), dtype=torch.float32), batch.ids.roll(-1)
+    for step, (queries, keys) in enumerate(attention):
+        owners = torch.arange(queries.shape[1], device=keys.device)[COPYING] // (queries.shape[1] // keys.shape[1])
+        queries, keys = queries[0, COPYING], keys[0, owners]
+        newest, label = (batch.ids.roll(-ahead - step)[batch.rows, None] for ahead in (1, 2))
+        for own, past in blocks(batch) if len(owners) else ():
+            visible = batch.visible(own, past) & (batch.reach[own, None] > step)
+            repeats = visible & (batch.ids[past] == newest[own]) & (following[past] == label[own])
+            some = repeats.any(1)
+            block = queries[:, own][:, some], keys[:, past], visible[some], repeats[some]
+            loss = loss + decay**step * checkpoint(_surprise, *block, use_reentrant=False)
+    return loss
+
+
+def _surprise(queries: Tensor, keys: Tensor, visible: Tensor, repeats: Tensor) -> Tensor:
+    scores = (queries @ keys.mT).float() * queries.shape[-1] ** -0.5
+    everywhere, there = (scores.masked_fill(~mask, -torch.inf).logsumexp(-1) for mask in (visible, repeats))
+    return (everywhere - there).mean(0).sum()
