@@ -149,22 +149,17 @@ class Capture:
             with progress.bar("Reading data", None, "row") as bar:
                 bar.leave = False
                 for job in self.data.read(self._prepare, tally):
-                    count, answers, total = (
-                        count + 1,
-                        answers + job.answer_tokens,
-                        total + job.prompt_tokens + job.answer_tokens,
-                    )
+                    count += 1
+                    answers += job.answer_tokens
+                    total += job.prompt_tokens + job.answer_tokens
                     bar.update()
                     if answers >= budget and tally.used > tally.skipped.total():
                         break
             tally.require_mostly_good()
         each = bytes_per_token(len(manifest.taps) * self.config.hidden_size, manifest.precision)
         free = shutil.disk_usage(next(p for p in (self.folder, *self.folder.absolute().parents) if p.exists())).free
-        size = (
-            f"{'about' if self.settings.answers == 'given' else 'if answers run to their limit,'} {_size(total * each)}"
-            if total
-            else "unknown"
-        )
+        caveat = "about" if self.settings.answers == "given" else "if answers run to their limit,"
+        size = f"{caveat} {_size(total * each)}" if total else "unknown"
         progress.say(f"Size of the store: {size} ({each:,} bytes a token). Free on disk: {_size(free)}.")
         if total * each - sum(path.stat().st_size for path in shards_in(self.folder)) > free:
             raise EagleError(

@@ -134,18 +134,17 @@ class Model:
     ) -> tuple[Tensor, dict[str, Any]]:
         template = self._chat_template
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        ids = torch.tensor(
-            [template.prompt(messages, tools, today=True)],
-            dtype=torch.int64,
-            device=self.device,
-        )
-        defaults: dict[str, Any] = {
-            "attention_mask": torch.ones_like(ids),
-            "eos_token_id": sorted(template.stops) or None,
-        }
+        ids = torch.tensor([template.prompt(messages, tools, today=True)], dtype=torch.int64, device=self.device)
+        defaults = template.stopping | {"attention_mask": torch.ones_like(ids)}
         if not options.keys() & {"max_length", "generation_config"}:
             defaults["max_new_tokens"] = max(min(CHAT_TOKENS, self._target.limit - ids.shape[1]), 1)
         return ids, defaults | options
+
+    def _begin(
+        self, ids: Tensor, options: dict[str, Any], seed: int | None, draft_temperature: float | None = None
+    ) -> tuple[Batch, Iterator[None]]:
+        """`generate` a pass at a time, for the commands that show or time the passes."""
+        return self._start(self._prepare(ids, options), seed, draft_temperature)
 
     def _prepare(self, ids: Any, options: dict[str, Any]) -> request.Request:
         options = {"tokenizer": self._template and self._template.tokenizer, **options}
@@ -179,11 +178,11 @@ class Model:
             batch, steps = self._start(prepared, seed, draft_temperature)
             for _ in steps:
                 if streamer is not None:  # a column at a time, once every row has reached it
-                    counts = [len(row.drafted) for row in batch.all if row.room] or [
-                        max(len(row.drafted) for row in batch.all)
-                    ]
-                    for column in range(sent, sent := min(counts)):
+                    longest = max(len(row.drafted) for row in batch.all)
+                    reached = min((len(row.drafted) for row in batch.all if row.room), default=longest)
+                    for column in range(sent, reached):
                         streamer.put(batch.column(column))
+                    sent = reached
         finally:
             if streamer is not None:
                 streamer.end()

@@ -28,8 +28,8 @@ def bound_target(
     """`target`, or else the one that the head names, once it has passed the fingerprint check."""
     if target is None and os.path.isabs(binding.target) and not os.path.isdir(binding.target):
         raise EagleError(
-            f"This head was trained for the model in {binding.target}, which is not there now. Say where it is: "
-            "target=..."
+            f"This head was trained for the model in {binding.target}, which is not there now. "
+            "Say where it is: target=..."
         )
     if tokenizer is None and isinstance(target, torch.nn.Module) and not target.name_or_path:
         tokenizer = Source(binding.target, trust_remote_code=trust_remote_code).tokenizer
@@ -50,9 +50,8 @@ def require_draft_model(source: Source, draft: Source) -> None:
     if different > shared // 100 or (not shared and sizes[0] != sizes[1]):
         raise MismatchError(
             f"{draft.name} has another tokenizer than {source.name} ({different:,} of {shared:,} token ids mean "
-            "something else; "
-            f"vocabularies of {sizes[1]:,} and {sizes[0]:,}). Choose a smaller model of the same family, "
-            "or drafter=ngram."
+            f"something else; vocabularies of {sizes[1]:,} and {sizes[0]:,}). "
+            "Choose a smaller model of the same family, or drafter=ngram."
         )
     if source.same_weights(draft):
         raise MismatchError(

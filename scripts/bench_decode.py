@@ -4,7 +4,7 @@ python scripts/bench_decode.py useless batch lookup --head runs/quickstart/head
 python scripts/bench_decode.py assisted --target BIG --draft-model SMALL
 python scripts/bench_decode.py temperature --head runs/quickstart/head      (or --target and --draft-model)
 python scripts/bench_decode.py ties --head runs/quickstart/head --dtype bfloat16
-    python scripts/bench_decode.py passes --shape 8b      (random weights, so it needs no download)
+python scripts/bench_decode.py passes --shape 8b      (random weights, so it needs no download)
 """
 
 import argparse
@@ -20,7 +20,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from eagle.conversations.reading import Data
 from eagle.decode.costs import Costs
 from eagle.evaluate import figures, machine, timing
-from eagle.evaluate.evaluation import generate_options
 from eagle.evaluate.questions import read_questions
 from eagle.evaluate.ties import near_tie
 from eagle.head.module import Head
@@ -45,7 +44,7 @@ def in_step(models: dict[str, Model], prompts: list[list[int]], options: dict[st
     runs, seconds = {}, dict.fromkeys(models, 0.0)
     for name, model in models.items():
         ids, mask = timing.padded(prompts, options["pad_token_id"], model.device)
-        runs[name] = model._start(model._prepare(ids, options | {"attention_mask": mask}), 0)
+        runs[name] = model._begin(ids, options | {"attention_mask": mask}, 0)
     while going := [name for name, (batch, _) in runs.items() if any(row.room for row in batch.all)]:
         name = min(going, key=lambda name: sum(len(row.drafted) for row in runs[name][0].all))
         start = time.perf_counter()
@@ -161,12 +160,7 @@ def main() -> None:
         print(parts.source.name, machine.hardware(parts.target.device), parts.target.model.dtype)
         for case in cases:
             print(case)
-            run(
-                case,
-                parts,
-                prompts,
-                generate_options(parts.template, {"do_sample": False, "max_new_tokens": args.tokens}),
-            )
+            run(case, parts, prompts, parts.template.stopping | {"do_sample": False, "max_new_tokens": args.tokens})
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 from eagle.cli import options
 from eagle.decode.rules import Rules
 from eagle.evaluate import figures, timing
-from eagle.evaluate.evaluation import Evaluation, generate_options
+from eagle.evaluate.evaluation import Evaluation
 from eagle.evaluate.questions import read_questions
 from eagle.evaluate.ties import near_tie
 from eagle.evaluate.verdict import verdict
@@ -119,7 +119,7 @@ def test_a_decoder_that_garbles_text_fails_the_evaluation(head, questions, tmp_p
 def test_a_near_tie_is_told_from_a_fault():
     model, prompt = tiny.model(), tiny.chat_ids("a")[0].tolist()
     plain = decoder(Target(model))
-    settings = generate_options(plain._template, {"max_new_tokens": 1})
+    settings = plain._template.stopping | {"max_new_tokens": 1}
     (best,) = timing.ours(plain)([prompt], settings).answers[0]
     model.lm_head.weight.data[best + 1] = model.lm_head.weight.data[best] * (1 - 1e-6)
     assert near_tie(plain, prompt, [best], [best + 1], settings, 0)

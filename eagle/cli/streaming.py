@@ -14,7 +14,7 @@ class Answer:
     def __init__(self, model: Model, messages: Sequence[Message], settings: DecodeSettings) -> None:
         self._template = model._chat_template
         ids, options = model._chat_request(messages, None, settings.generate_options())
-        self._batch, self._steps = model._start(model._prepare(ids, options), settings.seed)
+        self._batch, self._steps = model._begin(ids, options, settings.seed)
         self._row, self._read = self._batch.all[0], 0
         self.pieces: list[Piece] = []
         self.text, self.seconds, self.finished = "", 0.0, False

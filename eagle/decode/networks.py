@@ -44,11 +44,8 @@ def _stage(frontier: Sequence[Sequence[Node]], cache: KVCache) -> tuple[np.ndarr
     parents = np.full_like(tokens, -1)
     for row, nodes in enumerate(frontier):
         for i, node in enumerate(nodes):
-            tokens[row, i], parents[row, i], node.staged = (
-                node.token,
-                node.parent.staged if node.parent else -1,
-                cache.staged + i,
-            )
+            tokens[row, i], parents[row, i] = node.token, node.parent.staged if node.parent else -1
+            node.staged = cache.staged + i
     return tokens, parents
 
 

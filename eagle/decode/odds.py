@@ -7,27 +7,14 @@ nothing. Old marks fade, so a drafter that was given up on is tried again.
 from bisect import bisect
 from collections import defaultdict
 
-Match = tuple[
-    int, int
-]  # the length of a repeated suffix; and if the time before disagreed (0), is none (1) or agreed (2)
-Evidence = tuple[
-    int | None, Match | None
-]  # the network's band (None: not asked; 0: not among its guesses), and lookup's
+# The length of a repeated suffix; and whether the time before that disagreed (0), is none (1) or agreed (2).
+Match = tuple[int, int]
+# The network's band (None: not asked; 0: not among its guesses), and lookup's match.
+Evidence = tuple[int | None, Match | None]
 
+# Bands of the network's probability, and the probability that each stands for.
 _EDGES = (0.02, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9)
-_CLAIMS = (
-    0.0,
-    0.01,
-    0.035,
-    0.075,
-    0.15,
-    0.25,
-    0.375,
-    0.525,
-    0.675,
-    0.825,
-    0.96,
-)  # the probability that a band stands for
+_CLAIMS = (0.0, 0.01, 0.035, 0.075, 0.15, 0.25, 0.375, 0.525, 0.675, 0.825, 0.96)
 _PRIOR = 6  # the weight of a prior, in marks
 
 

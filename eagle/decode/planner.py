@@ -53,11 +53,9 @@ class Planner:
         self.sizes = 2 ** np.arange(7) if fixed_shapes else np.arange(1, MAX_NODES + 1)
         self.odds = {sample: Odds() for sample in (False, True)}
         self.steps = 0
-        # By the number of rows:
-        self.pace: dict[int, list[float]] = defaultdict(
-            lambda: [8.0, 8.0]
-        )  # fading sums of tokens a row, and of passes
-        self.asking: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=9))  # what the network's passes took
+        # By the number of rows: fading sums of tokens a row and of passes; and what the network's last passes took.
+        self.pace: dict[int, list[float]] = defaultdict(lambda: [8.0, 8.0])
+        self.asking: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=9))
 
     def plan(self, batch: Batch) -> Plan:
         return Budget(self, batch)

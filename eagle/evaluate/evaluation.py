@@ -21,7 +21,7 @@ from eagle.head.folder import head_digest
 from eagle.loading import Parts
 from eagle.model import Model
 from eagle.settings import EvalSettings
-from eagle.target.template import Message, Template
+from eagle.target.template import Message
 
 FORMAT_VERSION = 1
 LONGEST_CHAIN = 7
@@ -35,11 +35,6 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     return Evaluation(settings, Parts.of(settings), questions).run()
 
 
-def generate_options(template: Template, options: dict[str, Any]) -> dict[str, Any]:
-    """With the tokens that end an answer under this template."""
-    return options | {"eos_token_id": sorted(template.stops) or None, "pad_token_id": min(template.stops, default=0)}
-
-
 class Evaluation:
     def __init__(
         self, settings: EvalSettings, parts: Parts, questions: Sequence[Conversation], drafted: Model | None = None
@@ -47,7 +42,7 @@ class Evaluation:
         if parts.template is None:
             raise EagleError(f"{parts.source.name} has no tokenizer, so it cannot be asked questions.")
         self.settings, self.parts, self.questions, self.template = settings, parts, questions, parts.template
-        self.folder, self.options = Path(settings.out), generate_options(self.template, settings.generate_options())
+        self.folder, self.options = Path(settings.out), settings.generate_options() | self.template.stopping
         self.plain = parts.model("none")
         models = {PLAIN: self.plain}
         if settings.breakdown and settings.drafter == "auto" and (parts.head or parts.draft):

@@ -43,9 +43,8 @@ def ratio(one: np.ndarray, other: np.ndarray) -> tuple[float, list[float] | None
 
     picks = np.random.default_rng(0).integers(len(one), size=(1000, len(one)))
     resampled = speed(one[picks].sum(1)) / speed(other[picks].sum(1))
-    return float(speed(one.sum(0)) / speed(other.sum(0))), np.quantile(resampled, [0.025, 0.975]).tolist() if len(
-        one
-    ) > 2 else None
+    interval = np.quantile(resampled, [0.025, 0.975]).tolist() if len(one) > 2 else None
+    return float(speed(one.sum(0)) / speed(other.sum(0))), interval
 
 
 def of_head(acceptance: Acceptance, share_of_weights: float) -> dict[str, Any]:

@@ -20,10 +20,10 @@ def near_tie(
     ids = torch.tensor([prompt + one[:at]], device=model.device)
     logits = model.target(ids, use_cache=False).logits[:, -1:].float()
     nudge = max(2 * torch.finfo(model.target.dtype).eps, 5e-5) * float(logits.abs().max())
-    request = model._prepare(ids, options | {"attention_mask": torch.ones_like(ids), "max_new_tokens": 1})
+    options = options | {"attention_mask": torch.ones_like(ids), "max_new_tokens": 1}
 
     def wins(token: int, rival: int) -> bool:
-        nudged, (batch, _) = logits.clone(), model._start(request, seed)
+        nudged, (batch, _) = logits.clone(), model._begin(ids, options, seed)
         nudged[..., token] += nudge
         nudged[..., rival] -= nudge
         batch.follow(Tree([[Node(0, ())]], 1), nudged)

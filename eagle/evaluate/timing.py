@@ -39,7 +39,7 @@ def ours(model: Model, seed: int = 0, draft_temperature: float | None = None) ->
     def answer(prompts: Sequence[list[int]], options: dict[str, Any]) -> Timed:
         ids, mask = padded(prompts, options["pad_token_id"], model.device)
         start, first = time.perf_counter(), 0.0
-        batch, passes = model._start(model._prepare(ids, options | {"attention_mask": mask}), seed, draft_temperature)
+        batch, passes = model._begin(ids, options | {"attention_mask": mask}, seed, draft_temperature)
         for _ in passes:
             first = first or time.perf_counter() - start
         return Timed.of(batch, time.perf_counter() - start, first)

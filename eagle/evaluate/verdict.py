@@ -34,8 +34,7 @@ def _of_head(head: dict[str, Any]) -> dict[str, str]:
     if trained > USELESS and first < SHIFT * trained:
         causes["unlike_training_data"] = (
             f"These prompts are unlike the training data: {first:.0%} of first drafts are accepted, "
-            f"against {trained:.0%} "
-            "on the head's own held-out data. Train on prompts like these, with data=."
+            f"against {trained:.0%} on the head's own held-out data. Train on prompts like these, with data=."
         )
     elif first < WELL_TRAINED:
         causes["too_little_training"] = (

@@ -48,8 +48,8 @@ class Manifest:
     def load(cls, folder: Path) -> "Manifest":
         if not (folder / MANIFEST).is_file():
             raise EagleError(
-                f"{folder} is not a feature store: it has no {MANIFEST}. Make one with: eagle capture target=... "
-                "out=..."
+                f"{folder} is not a feature store: it has no {MANIFEST}. "
+                "Make one with: eagle capture target=... out=..."
             )
         saved = files.read_json(folder / MANIFEST, FORMAT_VERSION)
         try:

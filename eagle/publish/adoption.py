@@ -8,7 +8,6 @@ from eagle.conversations.reading import Data
 from eagle.errors import EagleError, MismatchError
 from eagle.evaluate import timing
 from eagle.evaluate.chains import chain_acceptance
-from eagle.evaluate.evaluation import generate_options
 from eagle.evaluate.questions import read_questions
 from eagle.head.acceptance import Acceptance
 from eagle.head.folder import Binding, save_head
@@ -110,7 +109,7 @@ def _answers(target: Target, template: Template, settings: AdoptSettings) -> lis
     if not prompts:
         raise EagleError("No question leaves room for an answer in the target's context. Lower max_new_tokens.")
     answer = timing.ours(Model(target, template))
-    options = generate_options(template, {"do_sample": False, "max_new_tokens": settings.max_new_tokens})
+    options = template.stopping | {"do_sample": False, "max_new_tokens": settings.max_new_tokens}
     groups = [prompts[start : start + 16] for start in range(0, len(prompts), 16)]
     answers = [text for group in progress.each("Answering", groups, "batch") for text in answer(group, options).answers]
     return list(zip(prompts, answers, strict=True))

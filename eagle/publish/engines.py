@@ -84,10 +84,9 @@ def serving_command(engine: str, kind: str, target: str, head: str, drafts: int 
         return shlex.join(["vllm", "serve", target, "--speculative-config", speculation])
     if engine == "sglang":
         return (
-            f"python -m sglang.launch_server --model-path {shlex.quote(target)} --speculative-algorithm "
-            f"{method.upper()} "
-            f"--speculative-draft-model-path {shlex.quote(head)} --speculative-num-steps {drafts} "
-            "--speculative-eagle-topk 4 --speculative-num-draft-tokens 8"
+            f"python -m sglang.launch_server --model-path {shlex.quote(target)} "
+            f"--speculative-algorithm {method.upper()} --speculative-draft-model-path {shlex.quote(head)} "
+            f"--speculative-num-steps {drafts} --speculative-eagle-topk 4 --speculative-num-draft-tokens 8"
         )
     if engine == "speculators":
         return shlex.join(["vllm", "serve", head])

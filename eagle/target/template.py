@@ -103,6 +103,11 @@ class Template:
         """The tokens that end an answer."""
         return self._known_stops | set(self.encode(self.ending)[-1:] if self._specials(self.ending) else [])
 
+    @property
+    def stopping(self) -> dict[str, Any]:
+        """The options that make `generate` end an answer there."""
+        return {"eos_token_id": sorted(self.stops) or None, "pad_token_id": min(self.stops, default=0)}
+
     @cached_property
     def closing(self) -> str:
         """What the template writes after the last answer of a conversation."""
