@@ -32,7 +32,7 @@ Round = dict[str, dict[str, Any]]  # each contender's `Timed`, for one question
 Keep = Callable[[str, Callable[[], dict[str, Any]]], dict[str, Any]]  # measures, unless it already has under that name
 
 STOCK, PLAIN, OURS, LLAMA = "transformers, fp32", "plain", "head and lookup", "llama.cpp, F32"
-SAMPLED = {"do_sample": True, "temperature": 1.0}
+SAMPLED: dict[str, Any] = {"do_sample": True, "temperature": 1.0}
 CONTEXTS = (200, 500, 1000, 2000)
 
 

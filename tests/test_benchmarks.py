@@ -31,6 +31,7 @@ def test_the_reference_table_is_printed_whole_and_again_from_what_was_kept(head,
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not on the PATH")
 def test_llama_cpp_is_given_the_same_model(tmp_path):
     model, prompts = tiny.model(head_dim=8), tiny.chat_ids("Q37?").tolist()
+    model.lm_head.weight.data[94:] = 0  # printable ASCII alone, since the server refuses to send broken UTF-8
     llama_cpp.write_gguf(model, tiny.tokenizer(), tmp_path / "tiny.gguf", "F32")
     options = {"max_new_tokens": 6, "eos_token_id": [tiny.END], "pad_token_id": tiny.END}
     with llama_cpp.serving("llama-server", tmp_path / "tiny.gguf", torch.device("cpu")) as answer:
