@@ -8,15 +8,14 @@ from pathlib import Path
 from eagle.errors import EagleError
 from eagle.head.folder import load_head
 
-SHARES = (1 / 48, 1 / 24, 1 / 12, 1 / 6, 1 / 3, 1)  # of the official recipe's time, tried in turn
+OFFICIAL = ("recipe=official", "epochs=1000")  # only the clock ends it
+SHARES = (1 / 24, 1 / 12, 1 / 6, 1 / 3, 1)  # of the official recipe's time, tried in turn
 
 
 def race(features: Path, folder: Path, minutes: float, rates: Sequence[float]) -> str:
     """Every run has a whole schedule of its own. Loading and validation are outside the time, for both recipes."""
     official = {
-        rate: train(
-            features, folder / f"official-{minutes:g}-{rate:g}", minutes, "recipe=official", f"recipe.lr={rate}"
-        )
+        rate: train(features, folder / f"official-{minutes:g}-{rate:g}", minutes, *OFFICIAL, f"recipe.lr={rate}")
         for rate in rates
     }
     rate = max(official, key=official.__getitem__)
@@ -30,7 +29,7 @@ def race(features: Path, folder: Path, minutes: float, rates: Sequence[float]) -
 
 def train(features: Path, out: Path, minutes: float, *options: str) -> float:
     """The held-out acceptance length after so long. Small batches give both recipes the most steps."""
-    fixed = ["batch_tokens=1024", "epochs=1000", "validate_every=1000000", "keep_checkpoints=1"]
+    fixed = ["batch_tokens=1024", "validate_every=1000000", "keep_checkpoints=1"]
     given = [f"features={features}", f"out={out}", f"max_minutes={minutes}", *fixed, *options]
     if subprocess.run([sys.executable, "-m", "eagle", "train", *given], stdout=sys.stderr).returncode:
         raise EagleError(f"Training into {out} failed.")
