@@ -176,6 +176,26 @@ def test_other_fields_are_reported_once_by_name(base, tmp_path):
     assert [line.count(name) for name in ("persona (3 rows)", "mood", "odd", "greeting", "id (")] == [1, 1, 1, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        ({"messages": [Q, A], "tools": [{"name": "f"}]}, "tools, for the template"),
+        ({"messages": [Q | {"name": "caller"}, A]}, "name, for the template"),
+        ({"messages": [Q, A, turn("system", "Now"), Q, A]}, "a later system message"),
+        ({"request": {"messages": [Q]}, "response": {"choices": [{"message": A}] * 2}}, "choices after the first"),
+        ({"question": "Which?", "choices": ["a", "b"]}, "choices, which is neither"),
+        ({"url": "/v1/embeddings", "body": {"input": "Hi"}}, "something other than text"),
+    ],
+)
+def test_what_the_template_or_the_reader_has_no_place_for_is_named(row, named, base, tmp_path):
+    (template := tmp_path / "own.jinja").write_text(
+        "{% for m in messages if m.role != 'system' %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    data = tiny.write_rows(tmp_path / "data.jsonl", [{"messages": [Q, A]}] * 2 + [row])
+    assert commands.eagle("preview", target=base, data=data, chat_template=template).err.count(named) == 1
+
+
 def test_a_nested_field_is_reached_with_its_companions(tmp_path):
     row = {"log": {"sent": {"chat": [Q], "tools": [{"name": "f"}]}, "got": [{"text": "A"}]}}
     path = tiny.write_rows(tmp_path / "data.jsonl", [row])

@@ -40,10 +40,13 @@ class Fields:
             pass
 
     def has(self, part: str) -> bool:
-        return any(name in self.left for name in self._names(part))
+        return self.name_of(part) is not None
+
+    def name_of(self, part: str) -> str | None:
+        return next((name for name in self._names(part) if name in self.left), None)
 
     def take(self, part: str) -> Any:
-        return next((self.left.pop(name) for name in self._names(part) if name in self.left), None)
+        return self.left.pop(name) if (name := self.name_of(part)) else None
 
     def unused(self) -> list[str]:
         return [name for name in self.left if not (name in _IRRELEVANT or name.endswith("_id") or name[:2] == "__")]

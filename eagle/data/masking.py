@@ -121,9 +121,7 @@ def admitted(template: Template, conversation: Conversation, max_length: int, gi
 
     Only if its answers are `given` do they count. Raises BadRow for text that would turn into the template's own.
     """
-    conversation.unused.extend(
-        f"{name}, for the template" for name in conversation.template_args.keys() - template.variables
-    )
+    conversation.unused.extend(f"{name}, for the template" for name in _unread(template, conversation))
     tokens = 0
     for number, message in enumerate(conversation.messages):
         text = message["content"]
@@ -140,6 +138,15 @@ def admitted(template: Template, conversation: Conversation, max_length: int, gi
         if message["role"] != "system":
             tokens += 1 + len(template.encode(text.rpartition(CLOSE)[2]))
     return conversation
+
+
+def _unread(template: Template, conversation: Conversation) -> list[str]:
+    """What the template has no place for. Serving would leave it out too, so the row is still right."""
+    given, messages = set(conversation.template_args), conversation.messages
+    given |= {"tools"} if conversation.tools else set()
+    given |= {"name" for message in messages if "name" in message and message["role"] != "tool"}
+    later_system = any(message["role"] == "system" for message in messages[1:]) and template.drops_later_system
+    return [*sorted(given - template.variables), *(["a later system message"] if later_system else [])]
 
 
 def fit(template: Template, conversation: Conversation) -> Conversation:

@@ -22,6 +22,7 @@ from eagle.targets.messages import (
 )
 
 _OTHER_MEDIA = {"video", "videos", "audio", "audios"}
+_OTHER_ROUTES = ("/v1/embeddings", "/v1/moderations", "/v1/images", "/v1/videos")  # in a Batch file
 _TEMPLATE_ARGS = ("enable_thinking", "reasoning_effort", "documents")  # that may stand beside the messages
 
 
@@ -45,6 +46,8 @@ def parse(record: Any, columns: Mapping[str, str], with_pictures: bool = False) 
     fields = Fields(record, columns)
     if fields.left.keys() & _OTHER_MEDIA or (fields.has("images") and not with_pictures):
         raise BadRow("it has images or other media")
+    if str(fields.left.get("url")).startswith(_OTHER_ROUTES):
+        raise BadRow("it is a request for something other than text")
     reader = _Reader(fields, [] if with_pictures else None)
     messages, pictures = reader.messages(), reader.pictures
     if pictures is not None:
@@ -112,14 +115,15 @@ class _Reader:
     def _answered(self, asked: list[Message]) -> list[Message]:
         is_steps, chosen = "completions" in self.fields.left, "chosen" in self.fields.left
         response = self.fields.left.pop("chosen") if chosen and "response" not in self.fields.columns else None
+        name = "chosen" if response else self.fields.name_of("response")
         if (response := response or self.fields.take("response")) is None:
             return []
-        if _is_turns(turns := _in_reply(unquoted(response))):
+        if _is_turns(turns := _in_reply(unquoted(response), self.unused)):
             messages = self._turns(listed(turns), False)
             if next((m["role"] for m in messages if m["role"] != "system"), None) == "user":  # it repeats the prompt
                 asked[:] = [m for m in asked if m["role"] == "system" and messages[0]["role"] != "system"]
         elif isinstance(response, dict) or (isinstance(response, list) and not (is_steps or _is_parts(response))):
-            self.unused.append("a response that is neither one text nor messages")
+            self.unused.append(f"{name}, which is neither one text nor messages")
             return []
         else:
             messages = [{"role": "assistant", "content": text_of(response)}]
@@ -160,17 +164,19 @@ def _is_parts(value: list) -> bool:
     return len(value) == 1 or all(isinstance(part, dict) and "type" in part for part in value)
 
 
-def _in_reply(value: Any) -> Any:
+def _in_reply(value: Any, unused: list[str]) -> Any:
     """The message or the items in a logged reply of OpenAI's, or in its list of choices. Anything else as it is."""
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict) or _is_turns(value):
         return value
+    if isinstance(value, list) and len(value) > 1 and first.keys() & {"message", "finish_reason"}:
+        unused.append("choices after the first")
     if isinstance(message := first.get("message"), dict):
         return {"role": "assistant", **message, "finish_reason": first.get("finish_reason")}
     if "finish_reason" in first and "text" in first:
         return {"role": "assistant", "content": first["text"], "finish_reason": first["finish_reason"]}
     inner = next((first[name] for name in ("body", "choices", "output") if first.get(name)), None)
-    return found if inner and _is_turns(found := _in_reply(unquoted(inner))) else value
+    return found if inner and _is_turns(found := _in_reply(unquoted(inner), unused)) else value
 
 
 def _placed(messages: list[Message], inline: list[Any], column: list[Any]) -> list[Any]:

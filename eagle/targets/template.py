@@ -4,6 +4,7 @@ import inspect
 import io
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -165,6 +166,13 @@ class Template:
         known = [self.decode([stop]) for stop in self._known_stops]
         stop = next((token for token in specials if token in known and token in between), specials[0])
         return text.partition(stop)[0] + stop
+
+    @cached_property
+    def drops_later_system(self) -> bool:
+        with suppress(TemplateError):
+            later = [*_QUESTION, {"role": "assistant", "content": "Hi."}, {"role": "system", "content": MARK}]
+            return MARK not in self.render([*later, *_QUESTION], prompt=True)
+        return False
 
     @cached_property
     def lead(self) -> str:
