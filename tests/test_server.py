@@ -210,8 +210,10 @@ def trickling():
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_address[1]}", asked
-        server.shutdown()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}", asked
+        finally:
+            server.shutdown()
 
 
 def test_the_time_out_bounds_a_whole_request_and_ctrl_c_does_not_wait_for_it(base, tmp_path):
@@ -219,6 +221,7 @@ def test_the_time_out_bounds_a_whole_request_and_ctrl_c_does_not_wait_for_it(bas
         assert "no whole reply" in capture(base, tmp_path, address, 1, server_timeout=0.3, server_retries=0).err
         asked.clear()
         options = commands.arguments({"target": base, "data": tmp_path / "d.jsonl", "out": tmp_path / "g"})
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a suite run in the background inherits "ignore"
         process = commands.start("data_gen", *options, f"server={address}", "server_timeout=9999")
         assert asked.wait(200)
         process.send_signal(signal.SIGINT)
