@@ -25,7 +25,7 @@ from eagle.runtime.runner import ModelRunner, shared_length
 from eagle.runtime.selection import load_runner
 from eagle.settings.stages import CaptureSettings
 from eagle.store.shard import BLOCK, Shard, bytes_per_token
-from eagle.store.store import MANIFEST, PART, Manifest, Writer, shards_in
+from eagle.store.store import MANIFEST, PART, Manifest, Writer, answer_tokens_in, shards_in
 from eagle.targets.messages import BadRow
 from eagle.targets.source import Source
 from eagle.targets.spec import FINAL, context_limit, default_taps
@@ -44,8 +44,7 @@ def main(settings: CaptureSettings) -> None:
     with files.exclusive(folder):
         Capture(settings, accelerator, folder).run()
     if accelerator.is_main_process:
-        tokens = sum(sum(Shard(path).answer_tokens) for path in shards_in(folder))
-        progress.result(f"Features of {tokens:,} answer tokens are in {folder}")
+        progress.result(f"Features of {answer_tokens_in(folder):,} answer tokens are in {folder}")
     accelerator.end_training()
 
 

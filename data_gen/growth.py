@@ -7,8 +7,7 @@ from typing import Any
 from eagle import files
 from eagle.data.sources import Data, Part
 from eagle.errors import EagleError
-from eagle.store.shard import Shard
-from eagle.store.store import Manifest, shards_in
+from eagle.store.store import Manifest, answer_tokens_in
 
 OWN = {"name": "prompts that the target wrote", "identity": "own"}
 _GROWING = ("data", "parts", "max_tokens")
@@ -35,7 +34,7 @@ def grown(folder: Path, found: Manifest, wanted: Manifest, data: Data | None) ->
     before, now = found.settings.get("max_tokens"), wanted.settings["max_tokens"]
     if not new and now and before is None and found.shards is not None and not found.growing:
         # It has all of the data. A limit that it is within asks for nothing more.
-        now = None if now >= sum(sum(Shard(path).answer_tokens) for path in shards_in(folder)) else now
+        now = None if now >= answer_tokens_in(folder) else now
     if not new and now and (before is None or now < before):
         raise EagleError(
             f"{folder} was captured with max_tokens={before or 'null'}, and a store never shrinks. Repeat that, give "

@@ -9,9 +9,8 @@ from eagle.errors import EagleError
 from eagle.head.eagle3 import Eagle3
 from eagle.runtime.readout_probe import measure_squashing
 from eagle.runtime.runner import ModelRunner
-from eagle.targets.readout import Readout, Squashing, dense
+from eagle.targets.readout import Readout, Squashing, vocabulary_matrices_of
 from eagle.targets.source import Source
-from eagle.targets.spec import lm_head_of
 
 
 @torch.inference_mode()
@@ -21,10 +20,7 @@ def require_trainable(source: Source, runner: ModelRunner, taps: Sequence[int], 
     with torch.device("meta"):
         Eagle3(Eagle3.config_for(config, tuple(taps[:-1]), config.vocab_size))
     logits, features = runner.prefill([[1, 2, 3]], runner.new_pool().allocate([3]), taps, [True])
-    if stored:
-        embedding, lm_head = source.vocabulary_matrices()
-    else:
-        embedding, lm_head = dense(model.get_input_embeddings()), dense(lm_head_of(model))
+    embedding, lm_head = source.vocabulary_matrices() if stored else vocabulary_matrices_of(model)
     widths = {embedding.shape[1], lm_head.shape[1], features.shape[1] / len(taps)}
     if widths != {config.hidden_size}:
         raise EagleError(

@@ -21,8 +21,8 @@ from eagle.evaluate.documents import table_text
 from eagle.head.acceptance import CHAIN, Acceptance
 from eagle.head.packing import pack, within
 from eagle.store.shard import Sample
-from eagle.targets.readout import dense
-from eagle.targets.spec import FINAL, lm_head_of
+from eagle.targets.readout import vocabulary_matrices_of
+from eagle.targets.spec import FINAL
 
 LONG, LONG_QUESTIONS = 4000, 24
 
@@ -37,7 +37,7 @@ def after_a_long_chat(parts: Parts, heads: list[Any], texts: list[chains.Text], 
     options = parts.template.stopping | {"max_new_tokens": max(len(answer) for _, answer in texts), "do_sample": False}
     answers = timing.ours(parts.decoder("none"))(prompts, options).answers
     taps, model, long = [*heads[0].config.taps, FINAL], parts.runner.target.saved, [Acceptance(CHAIN) for _ in heads]
-    matrices = [dense(layer).float() for layer in (model.get_input_embeddings(), lm_head_of(model))]
+    matrices = [matrix.float() for matrix in vocabulary_matrices_of(model)]
     wholes = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
     for prompt, whole, features in zip(prompts, wholes, parts.runner.features(wholes, taps), strict=True):
         row = Sample(0, torch.tensor(whole), torch.arange(len(whole)) >= len(prompt), features)

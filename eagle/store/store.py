@@ -91,6 +91,10 @@ def shard_path(folder: Path, conversation: int) -> Path:
     return folder / f"shard-{conversation:09d}.safetensors"
 
 
+def answer_tokens_in(folder: Path) -> int:
+    return sum(sum(Shard(path).answer_tokens) for path in shards_in(folder))
+
+
 def shards_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("shard-*.safetensors"))
 

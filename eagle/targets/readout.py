@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from eagle.targets.adapters import is_adapted
+from eagle.targets.spec import lm_head_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Readout:
         scale, softcap = self.squashing.scale, self.squashing.softcap
         logits = logits if scale == 1 else logits * scale
         return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+
+
+def vocabulary_matrices_of(model: Any) -> tuple[Tensor, Tensor]:
+    """The embedding and the LM head."""
+    return dense(model.get_input_embeddings()), dense(lm_head_of(model))
 
 
 def dense(layer: Any) -> Tensor:

@@ -19,7 +19,7 @@ from eagle.targets import adapters, quantization, weights
 from eagle.targets.adapters import Adapter
 from eagle.targets.checkpoint import Checkpoint
 from eagle.targets.fingerprint import Fingerprint, fingerprint
-from eagle.targets.readout import dense
+from eagle.targets.readout import vocabulary_matrices_of
 from eagle.targets.spec import auto_class, lm_head_of, require_text_generator, takes_pictures
 from eagle.targets.template import Template, needs_parts
 
@@ -202,7 +202,7 @@ class Source:
                 )
             return matrices
         model = self.load("cpu", "auto")  # only transformers can translate the names, or apply the adapter
-        return dense(model.get_input_embeddings()), dense(lm_head_of(model))
+        return vocabulary_matrices_of(model)
 
     def lm_head_bias(self) -> torch.Tensor | None:
         read = weights.find(weights.on_disk(self._files), f"{self._vocabulary_layers[1]}.bias")
