@@ -18,9 +18,10 @@ INLINE int64_t row_bytes(const Op *op) { return op->in.width * bytes_of(op->form
 // Starts to fetch the weights of a product that is still to come, so that memory works while the threads meet.
 static void expect_product(const Call *call, const Op *op, int thread, int threads) {
     Share share = share_of(op, row_count(call, op), thread, threads);
-    for (int64_t at = 0; at < 2 * STREAM_AHEAD; at += 64) {
+    const int bypassing = non_temporal();
+    for (int64_t at = 0; at < 2 * STREAM_AHEAD(bypassing); at += 64) {
         for (int stream = 0; stream < share.streams; stream++) {
-            fetch_once((uintptr_t)op->weight + (share.begin + stream * share.length) * row_bytes(op) + at);
+            fetch_once((uintptr_t)op->weight + (share.begin + stream * share.length) * row_bytes(op) + at, bypassing);
         }
     }
 }

@@ -22,7 +22,7 @@
 #define CHUNK 1024  // so that a tile's tokens stay in the first-level cache
 #endif
 #define BLOCK_OUTPUTS 12
-#define STREAM_AHEAD 512  // bytes
+#define STREAM_AHEAD(non_temporal) ((non_temporal) ? 512 : 1024)  // bytes
 
 typedef struct {
     const char *rows[BLOCK_OUTPUTS];
@@ -74,19 +74,30 @@ INLINE int place_in_block(int number, int output, int outputs, int streaming) {
     return streaming ? output * (BLOCK_OUTPUTS / outputs) + number : number * outputs + output;
 }
 
+// Asks for what two steps will read further along each of a tile's rows.
+INLINE void fetch_streams(const char *const weights[4], int64_t offset, int outputs, int format, int non_temporal) {
+    UNROLL for (int i = 0; i < outputs * lines(format); i++) {
+        uintptr_t line = (uintptr_t)weights[i % outputs] + offset + i / outputs * 64;
+        fetch_once(line + STREAM_AHEAD(non_temporal), non_temporal);
+    }
+}
+
 // Adds to `results` [tokens][BLOCK_OUTPUTS] one chunk of the products with the `number`-th tile of a block's outputs.
 INLINE void tile(float *results, const float *x, int64_t stride, const Block *block, int number, int64_t start,
                  Prefetcher *ahead, int tokens, int format, int streaming) {
-    const int outputs = tile_outputs(tokens), size = bytes_of(format);
+    const int outputs = tile_outputs(tokens), size = bytes_of(format), bypassing = non_temporal();
     const char *weights[4];
     vec partial[TILE_SUMS];
     UNROLL for (int o = 0; o < outputs; o++) weights[o] = block->rows[place_in_block(number, o, outputs, streaming)];
     UNROLL for (int i = 0; i < TILE_SUMS; i++) partial[i] = (vec){0};
     int64_t k = start, end = min(start + CHUNK, block->width);
     for (; k + 2 * STEP <= end; k += 2 * STEP) {
-        UNROLL for (int i = 0; i < outputs * lines(format); i++) {
-            if (streaming) fetch_once((uintptr_t)weights[i % outputs] + k * size + i / outputs * 64 + STREAM_AHEAD);
-            else prefetch(ahead);
+        if (!streaming) {
+            UNROLL for (int i = 0; i < outputs * lines(format); i++) prefetch(ahead);
+        } else if (bypassing) {
+            fetch_streams(weights, k * size, outputs, format, 1);
+        } else {
+            fetch_streams(weights, k * size, outputs, format, 0);
         }
         tile_step(partial, x + k, stride, weights, k * size, tokens, format);
         tile_step(partial, x + k + STEP, stride, weights, (k + STEP) * size, tokens, format);

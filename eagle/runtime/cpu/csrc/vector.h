@@ -103,8 +103,21 @@ INLINE vec load_weights(const char *from, int format, int half, uvec upper) {
     return (vec)(half ? (uvec)load(from) & upper : (uvec)load(from) << 16);
 }
 
+// Whether weights that are read once are fetched as non-temporal, which keeps them out of the outer caches. That suits
+// an AMD EPYC, but halves the speed at which an Intel Xeon reads them.
+INLINE int non_temporal(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return 0;
+#endif
+}
+
 // Prefetching never faults, so its addresses may lie past the end of an array. They are numbers for that reason.
-INLINE void fetch_once(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 0); }
+INLINE void fetch_once(uintptr_t address, int non_temporal) {
+    if (non_temporal) __builtin_prefetch((const void *)address, 0, 0);
+    else __builtin_prefetch((const void *)address);
+}
 
 // Asks for the memory ahead at an even pace, so that fetching and arithmetic overlap.
 typedef struct {
